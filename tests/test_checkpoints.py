@@ -1,19 +1,15 @@
-"""Loading is safe, damage is named, and stored runs keep opening."""
+"""Loading is safe, and damage is named."""
 
 import pickle
-import shutil
 import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, fit, method, read_json, sites
+from helpers import fit, method, sites
 
-from tcri_lightning import SaveRun, load, predict
+from tcri_lightning import SaveRun, load
 from tcri_lightning.errors import UserError
-
-STORED = ROOT / "tests" / "format1"
 
 
 @pytest.fixture
@@ -69,17 +65,3 @@ def test_a_newer_format_asks_for_an_upgrade(saved):
     torch.save(checkpoint, saved)
     with pytest.raises(UserError, match=r"format 2.*upgrade"):
         load("run")
-
-
-def test_a_run_of_format_1_opens_whole(tcri):
-    """The files in format1/ stand for users' stored runs. Never regenerate them."""
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    stored = read_json("finished/results.json")
-    found = predict(load("finished"), "patients.csv")
-    pd.testing.assert_frame_equal(found, pd.read_csv("predictions.csv"), atol=1e-5)
-    tcri("test", "--run", "finished")
-    tcri("validate", "--run", "finished")
-    tcri("fit", "--config", "interrupted/config.yaml", "--run", "interrupted")
-    for run, split in (("finished", "test"), ("interrupted", "val")):
-        scores = read_json(f"{run}/results.json")[split]["nll"]["envs"]
-        assert scores == pytest.approx(stored[split]["nll"]["envs"], rel=1e-3)

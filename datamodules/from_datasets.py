@@ -11,6 +11,9 @@ from torch.utils.data import Dataset, TensorDataset
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.data.rows import DatasetInputs, LazyInputs, Rows
 from tcri_lightning.errors import UserError, listing, require
+from tcri_lightning.functional.outliers import outside, usual_range
+
+MAX_SCREENED = 5_000
 
 
 class FromDatasets(MultiEnvDataModule):
@@ -48,7 +51,10 @@ class FromDatasets(MultiEnvDataModule):
             len(set(map(str, shapes.values()))) <= 1,
             f"Environments have inputs of different shapes: {listing(shapes.items())}.",
         )
-        y = torch.cat([read[name].y for name in self.training_names(list(read))])
+        training = self.training_names(list(read))
+        if self.screened:
+            read |= self._without_strays({name: read[name] for name in training})
+        y = torch.cat([read[name].y for name in training] or [torch.empty(0)])
         classes = not y.is_floating_point() or ((y == 0) | (y == 1)).all()
         task = self.trained["task"] if self.trained else self.task
         if task == "regression" or (task is None and not classes):
@@ -56,6 +62,22 @@ class FromDatasets(MultiEnvDataModule):
         for name, rows in read.items():
             require((rows.y == rows.y.long()).all(), f"Classes in {name!r} are not whole numbers.")
         return {name: Rows(rows.x, rows.y.long()) for name, rows in read.items()}
+
+    def _without_strays(self, envs: dict[str, Rows]) -> dict[str, Rows]:
+        """Flat inputs with each stray value replaced by its column's median."""
+        parts = [rows.x for rows in envs.values() if isinstance(rows.x, Tensor)]
+        if len(parts) < max(1, len(envs)) or parts[0].ndim != 2 or not parts[0].is_floating_point():
+            return {}
+        x, changed = torch.cat(parts), []
+        for at, column in enumerate(x.T if x.shape[1] <= MAX_SCREENED else ()):
+            if (far := outside(column, usual_range(column))).any():
+                changed.append(at)
+                column[far] = column.median()
+        if not changed:
+            return {}
+        self.notes.append(f"Values far from all others became the median in: {listing(changed)}.")
+        pieces = zip(envs.items(), x.split(list(map(len, parts))), strict=True)
+        return {name: Rows(piece, rows.y) for (name, rows), piece in pieces}
 
     def fit_inputs(self, train: dict[str, Rows]) -> dict[str, Any]:
         example = next(iter(train.values())).inputs(torch.tensor([0]))

@@ -1,5 +1,7 @@
 """The user's own images."""
 
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -9,15 +11,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tcri_lightning.data.images import folders, frozen
-from tcri_lightning.data.images.pixels import Augmentation, ImageInputs, check_images, opened
+from tcri_lightning.data.images import bands, folders, frozen, pixels
+from tcri_lightning.data.images.pixels import Augmentation, ImageInputs
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.data.rows import LazyInputs, Rows, checksum
-from tcri_lightning.data.tables import labelled
-from tcri_lightning.data.tables.reading import Format, read_sheet
-from tcri_lightning.data.tables.sheet import Sheet
-from tcri_lightning.errors import require, unknown
+from tcri_lightning.data.tables import labelled, records
+from tcri_lightning.data.tables.reading import read_sheet
+from tcri_lightning.data.tables.sheet import Format, Sheet
+from tcri_lightning.errors import UserError, listing, require, unknown
+from tcri_lightning.types import MISSING
 
+REMEDY = "Replace or remove them, or set skip_damaged to leave them out."
 FULL_SIZE = 224
 
 
@@ -25,7 +29,7 @@ class ImageFolders(MultiEnvDataModule):
     """Images in `path/environment/class/`, or listed in a manifest table.
 
     Args:
-        path: The folder, or the manifest. Paths in a manifest are relative to its own folder.
+        path: The folder, or the manifest.
         target: The manifest's column to predict. By default, target.
         env: The manifest's column of environments. By default, env.
         image: The manifest's column of paths. By default, path.
@@ -38,6 +42,8 @@ class ImageFolders(MultiEnvDataModule):
         frozen_backbone: timm/<name>. Its features are cached, and models train on them.
         frozen_weights: A file of the frozen backbone's weights, in place of the download.
         cache: The folder for cached features.
+        image_root: The folder that a manifest's paths are relative to. By default its own.
+        skip_damaged: Leave out images that cannot be read.
     """
 
     def __init__(
@@ -53,13 +59,17 @@ class ImageFolders(MultiEnvDataModule):
         frozen_backbone: str | None = None,
         frozen_weights: str | None = None,
         cache: str = "~/.cache/tcri/features",
+        image_root: str | None = None,
+        skip_damaged: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.path, self.cache = Path(path).expanduser().resolve(), Path(cache).expanduser()
         require(
-            not (self.path.is_dir() and (target or env or image or group or task == "regression")),
-            "target, env, image, group and regression need a manifest, and path is a folder.",
+            not self.path.is_dir()
+            or not (target or env or image or image_root or group or task == "regression"),
+            "target, env, image, image_root, group and regression need a manifest, and path is a "
+            "folder.",
         )
         require(image_size is None or 4 <= image_size <= 4096, "image_size is from 4 to 4096.")
         for name in set(augment or []) - set(get_args(Augmentation)):
@@ -72,65 +82,127 @@ class ImageFolders(MultiEnvDataModule):
         self.group, self.task, self.image_size = group, task, image_size
         self.augment = ["crop"] if augment is None else augment
         self.frozen_backbone, self.frozen_weights = frozen_backbone, frozen_weights
+        self.image_root = Path(image_root).expanduser().resolve() if image_root else None
+        self.skip_damaged = skip_damaged
         self.paths: list[Path] = []
         """Every image, an environment at a time."""
         self._envs: list[list[Path]] = []
         self._encoded: Tensor | LazyInputs | None = None
+        self._bands: bands.Ranges | None = None
+        self._target = labelled.Target()
 
-    def _manifest(self) -> tuple[Sheet, list[Path]]:
+    def _manifest(self) -> Sheet:
         require(self.path.exists(), f"No folder or manifest {self.path}. Check --data.path.")
         columns = [self.image, self.env, self.target]
+        if not self.path.is_dir():
+            form = Format(missing=None if self.screened else MISSING)
+            return read_sheet(self.path, columns, form, [*columns[:2], *filter(None, [self.group])])
+        known = [*self.trained["train_envs"], *self.trained["classes"]] if self.trained else []
+        found = folders.scan(self.path, set(map(str, [*known, *(self.test_envs or [])])))
+        frame = pd.DataFrame(found, columns=columns).astype("str")
+        # A folder's name is never a missing value.
+        sheet = read_sheet(frame, [], Format(missing=[]), columns)
+        return replace(sheet, files=[str(self.path)])
+
+    def _labelled(self, sheet: Sheet) -> tuple[labelled.Labelled, list[Path]]:
+        task = "classification" if self.path.is_dir() else self.task
+        table = labelled.read_labelled(
+            sheet, self.target, self.env, task, self.trained, self.training_names, self.notes
+        )
         if self.path.is_dir():
-            found = folders.scan(self.path)
-            sheet = read_sheet(
-                pd.DataFrame([entry[1:] for entry in found], columns=columns[1:]), [], Format()
-            )
-            files = [str(self.path)]
-            return replace(sheet, files=files), [entry[0] for entry in found]
-        text = [self.image, self.env, *filter(None, [self.group])]
-        sheet = read_sheet(self.path, columns, Format(), text)
-        sheet = labelled.labelled_rows(sheet, self.target, self.env, self.notes)
-        return sheet, folders.listed(sheet, self.image)
+            return table, list(map(Path, table.sheet.as_typed(self.image)))
+        return table, folders.listed(table.sheet, self.image, self.image_root)
 
     def load(self) -> dict[str, Rows]:
-        sheet, paths = self._manifest()
-        codes, names = labelled.environments(sheet, self.env)
-        training = np.isin(codes, [names.index(name) for name in self.training_names(names)])
-        task = "classification" if self.path.is_dir() else self.task
-        task = self.trained["task"] if self.trained else task
-        y, self.labels = labelled.targets(sheet, self.target, task, training)
-        groups = labelled.group_codes(sheet, self.group) if self.group else None
-        members = labelled.members(codes, names)
+        table, paths = self._labelled(self._manifest())
+        if self.trained:
+            self._bands = self.trained["inputs"].get("bands")
+        else:
+            self._bands = self._find_bands([paths[row] for row in table.training])
+        if self.skip_damaged and (damaged := self._damaged(paths)):
+            require(len(damaged) < len(set(paths)), "No image can be read.")
+            names = listing(damaged, pixels.MAX_LISTED, 1000)
+            self.notes.append(f"Left out {len(damaged):,} damaged image(s): {names}.")
+            marked = np.array([path in damaged for path in paths])
+            table, paths = self._labelled(table.sheet.without(marked))
+        self.labels, self._target = table.labels, table.target
+        groups = records.group_codes(table.sheet, self.group) if self.group else None
+        members = labelled.members(table.env, table.names)
         self._envs = [[paths[row] for row in rows.tolist()] for rows in members.values()]
         self.paths, self._encoded = [path for env in self._envs for path in env], None
         position = torch.cat(list(members.values())).argsort()
-        everything = Rows(torch.empty(len(y), 0), y, position, groups)
+        everything = Rows(torch.empty(len(paths), 0), table.y, position, groups)
         return {name: everything.subset(rows) for name, rows in members.items()}
 
-    def fit_inputs(self, train: dict[str, Rows]) -> dict[str, Any]:
-        size = self.image_size or FULL_SIZE
-        if self.frozen_backbone:
-            self.frozen = frozen.pretrained_weights(self.frozen_backbone, size, self.frozen_weights)
-        elif self.image_size is None:
-            sides = []
-            for rows in train.values():
-                for row in rows.positions[:: len(rows) // 20 + 1].tolist():
-                    with opened(self.paths[row]) as image:
+    def where(self, env: str, position: int) -> str:
+        return str(self.paths[position])
+
+    def _damaged(self, paths: list[Path]) -> dict[Path, str]:
+        return pixels.find_damaged(paths, self._bands, strict=self.screened)
+
+    def _find_bands(self, paths: list[Path]) -> bands.Ranges | None:
+        """The ranges of the training images' bands, or None if they are ordinary pictures."""
+        layouts = {}
+        for path in paths:
+            with suppress(UserError):  # Damage is listed later, all at once.
+                layouts[path] = bands.layout(path)
+        counts = Counter(layout.bands for layout in layouts.values())
+        # A fourth band is often stored as alpha, so it is transparency only among other pictures.
+        if all(layout.picture for layout in layouts.values()) and set(counts) != {4}:
+            return None
+        [(count, _)] = counts.most_common(1)
+        usual = [p for p, layout in layouts.items() if layout.bands == count and bands.is_tiff(p)]
+        readable = []
+        for path in usual[:: len(usual) // 100 + 1] if 2 * len(usual) > len(layouts) else ():
+            with suppress(UserError):
+                readable.append(bands.sample_pixels(path))
+        require(
+            not readable or count == 3 or "colour" not in self.augment,
+            f"The colour augmentation needs three bands, and the images have {count}.",
+        )
+        return bands.find_ranges(readable) if readable else None
+
+    def _side(self, train: dict[str, Rows]) -> int:
+        """The usual length of the training images' longer side."""
+        sides = []
+        for rows in train.values():
+            for row in rows.positions[:: len(rows) // 20 + 1].tolist():
+                with suppress(UserError):
+                    if self._bands:
+                        sides.append(max(bands.read_values(self.paths[row]).shape[1:]))
+                        continue
+                    with pixels.opened(self.paths[row]) as image:
                         sides.append(max(image.size))
-            size = int(np.clip(np.median(sides), 4, FULL_SIZE))
-        self.notes.append(f"{len(self.paths):,} images, stretched to {size} x {size}.")
-        inputs = {"size": size, "column": self.image, "frozen_backbone": self.frozen_backbone}
-        return {"kind": "images", **inputs}
+        return int(np.median(sides or [FULL_SIZE]))
+
+    def fit_inputs(self, train: dict[str, Rows]) -> dict[str, Any]:
+        size, count = self.image_size or FULL_SIZE, len(self._bands or "RGB")
+        if name := self.frozen_backbone:
+            self.frozen = frozen.pretrained_weights(name, count, size, self.frozen_weights)
+        elif self.image_size is None:
+            size = int(np.clip(self._side(train), 4, FULL_SIZE))
+        kind = f"images of {count} band(s)" if self._bands else "images"
+        self.notes.append(f"{len(self.paths):,} {kind}, stretched to {size} x {size}.")
+        return {
+            "kind": "images",
+            "size": size,
+            "bands": self._bands,
+            "column": self.image,
+            "frozen_backbone": self.frozen_backbone,
+            "target": self._target,
+        }
 
     def encode_inputs(self, rows: Rows, inputs: dict[str, Any]) -> Rows:
-        if self._encoded is None:
-            name, size = inputs["frozen_backbone"], inputs["size"]
-            if name:
-                features = frozen.cached_features(self._envs, name, size, self.frozen, self.cache)
-                self._encoded = features
-            else:
-                check_images(self.paths)
-                self._encoded = ImageInputs(self.paths, size, self.augment)
+        if self._encoded is None and inputs["frozen_backbone"]:
+            try:
+                self._encoded = frozen.cached_features(self._envs, inputs, self.frozen, self.cache)
+            except UserError:
+                pixels.refuse_damaged(self._damaged(self.paths), REMEDY)
+                raise
+        elif self._encoded is None:
+            if not self.skip_damaged:
+                pixels.refuse_damaged(self._damaged(self.paths), REMEDY)
+            self._encoded = ImageInputs(self.paths, inputs["size"], self._bands, self.augment)
         return replace(rows, x=self._encoded)
 
     def digest(self, rows: Rows) -> int:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.data.rows import LazyInputs, Rows, checksum
-from tcri_lightning.data.tables import labelled, schema
+from tcri_lightning.data.tables import labelled, records, roles, schema, screening, workbooks
 from tcri_lightning.data.tables.encoder import EncodedInputs, Encoder
-from tcri_lightning.data.tables.reading import WORKBOOKS, Format, read_sheet
-from tcri_lightning.data.tables.sheet import Array, Sheet, fold
+from tcri_lightning.data.tables.reading import read_sheet
+from tcri_lightning.data.tables.sheet import Format, Sheet, fold
 from tcri_lightning.errors import listing, require
 
 ENCODED_AHEAD = 2**22
@@ -22,7 +22,7 @@ ENCODED_AHEAD = 2**22
 
 
 class Table(MultiEnvDataModule):
-    """CSV, TSV, Parquet or xlsx files with one row per example.
+    """Tables with one row per example: text, workbooks, Parquet, Feather, JSON Lines, Stata, SPSS.
 
     Kinds of columns are inferred from training environments, and preprocessing is fitted on their
     training rows. `notes` says what was inferred and what was left out.
@@ -37,10 +37,15 @@ class Table(MultiEnvDataModule):
         task: By default, classification for text, for two values, and for up to ten whole numbers
             that count from 0 or 1. Otherwise regression.
         group: A column, such as a patient, whose rows stay on one side of the validation split.
+            By default an identifier that repeats.
         encoding: The encoding of text files that are not UTF-8, such as cp1252 or utf-16.
         decimal: The decimal mark, where the numbers do not show it.
         date_order: How to read a date such as 01/02/2024, where the other dates do not show it.
         sheet: The worksheet, where several have the target column.
+        missing: What stands for a missing value, besides an empty cell. By default the usual words,
+            a lone dot or dash, and codes such as -999 that lie far from the rest of their column.
+        allow_unseen: Score an environment even if much of a column holds categories that training
+            never saw. They count as missing.
     """
 
     def __init__(
@@ -57,6 +62,8 @@ class Table(MultiEnvDataModule):
         decimal: Literal[".", ","] | None = None,
         date_order: Literal["dmy", "mdy"] | None = None,
         sheet: str | None = None,
+        missing: list[str | int | float] | None = None,
+        allow_unseen: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -65,46 +72,91 @@ class Table(MultiEnvDataModule):
             "features": features,
             "drop": drop,
             "categorical": categorical,
+            "missing": missing,
         }.items():
             require(not isinstance(names, str), f"{option} is a list: write [{names!r}].")
         require(env is None or fold(env) != fold(target), "target and env name the same column.")
         self.path: str | Path | pd.DataFrame = path
         self.target, self.env, self.group, self.task = target, env, group, task
         self.features, self.drop, self.categorical = features, drop or [], categorical or []
-        self.format = Format(encoding, decimal, sheet, date_order)
-        self._sheet: Sheet
-        self._training: Array
+        self.format = Format(encoding, decimal, sheet, date_order, missing)
+        self.allow_unseen = allow_unseen
+        self._table: labelled.Labelled
+        self._layout: dict[str, Any] = {}
+        self._identifiers: list[str] = []
         self._raw: Tensor
         self._encoded: Tensor | LazyInputs | None = None
 
-    def load(self) -> dict[str, Rows]:
-        text = [name for name in (self.env, self.group, *self.categorical) if name]
-        task = self.task
+    def _read(self) -> Sheet:
+        text, form = [*filter(None, [self.env, self.group]), *self.categorical], self.format
+        if self.task == "classification":
+            text.append(self.target)
         if self.trained:
-            task = self.trained["task"]
-            text += [
-                c["name"] for c in self.trained["inputs"]["columns"] if c["kind"] == "category"
-            ]
-        text += [self.target] * (self.task == "classification")
-        sheet = read_sheet(self.path, [*filter(None, [self.target, self.env])], self.format, text)
+            inputs = self.trained["inputs"]
+            text += [column["name"] for column in inputs["columns"] if column["kind"] == "category"]
+            if form.missing is None:
+                form = replace(form, missing=inputs["missing"])
+        sheet = read_sheet(self.path, [*filter(None, [self.target, self.env])], form, text)
         require(
-            self.format.sheet is None or any(f.lower().endswith(WORKBOOKS) for f in sheet.files),
+            form.sheet is None or any(f.lower().endswith(workbooks.SUFFIXES) for f in sheet.files),
             "sheet applies to workbooks, and there is none.",
         )
-        sheet = labelled.labelled_rows(sheet, self.target, self.env, self.notes)
-        codes, names = labelled.environments(sheet, self.env)
-        training = np.isin(codes, [names.index(name) for name in self.training_names(names)])
-        y, self.labels = labelled.targets(sheet, self.target, task, training)
-        groups = labelled.group_codes(sheet, self.group) if self.group else None
-        self._sheet, self._training, self._encoded = sheet, np.flatnonzero(training), None
-        everything = Rows(torch.empty(len(y), 0), y, groups=groups)
-        return {k: everything.subset(rows) for k, rows in labelled.members(codes, names).items()}
+        once = records.given_once(sheet, self.group, self.target) if self.group else []
+        if self.trained and not self.trained["inputs"]["filled"]:
+            once = [name for name in once if self.env and fold(name) == fold(self.env)]
+        self._layout = {"group": self.group, "filled": once}
+        if self.group and once:
+            self.notes.append(f"Repeated on every row of a {self.group}: {listing(once, 30)}.")
+            return records.fill_records(sheet, self.group, once)
+        return sheet
+
+    def load(self) -> dict[str, Rows]:
+        table = self._table = labelled.read_labelled(
+            self._read(),
+            self.target,
+            self.env,
+            self.task,
+            self.trained,
+            self.training_names,
+            self.notes,
+        )
+        self.labels, self._encoded = table.labels, None
+        group = (
+            self.group or self.trained["inputs"]["group"] if self.trained else self._find_group()
+        )
+        groups = None
+        if group and (self.group or fold(group) in table.sheet.columns):
+            groups = records.group_codes(table.sheet, group, strict=bool(self.group))
+        everything = Rows(torch.empty(len(table.y), 0), table.y, groups=groups)
+        members = labelled.members(table.env, table.names)
+        return {name: everything.subset(rows) for name, rows in members.items()}
+
+    def where(self, env: str, position: int) -> str:
+        return self._table.sheet.where(position)
+
+    def _find_group(self) -> str | None:
+        """Note the identifiers, and return the user's group or else one of them that repeats."""
+        sheet = self._table.sheet
+        asked = set(map(sheet.key, [*(self.features or []), *self.categorical]))
+        asked |= set(map(sheet.key, filter(None, [self.target, self.env, self.group])))
+        # An identifier ties its rows together even if the user does not list it as a feature.
+        keys = [key for key in sheet.columns if key not in asked and key not in sheet.faults]
+        found = roles.identifiers(self._table, keys)
+        self._identifiers = list(found)
+        group = self.group or roles.choose_group(self._table, found, set(map(sheet.key, self.drop)))
+        if group != self.group:
+            self.notes.append(
+                f"{group} repeats, so it is the group: its rows stay on one side of the validation "
+                "split."
+            )
+        self._layout["group"] = group
+        return group
 
     def _candidates(self) -> list[str]:
         """The columns that the options allow as features, by folded name."""
-        sheet = self._sheet
-        roles = [sheet.key(name) for name in (self.target, self.env, self.group) if name]
-        barred = {*roles, *map(sheet.key, self.drop)}
+        sheet = self._table.sheet
+        taken = [sheet.key(name) for name in (self.target, self.env, self.group) if name]
+        barred = {*taken, *map(sheet.key, self.drop)}
         listed = sheet.columns if self.features is None else set(map(sheet.key, self.features))
         clash = barred & set(listed) if self.features else set()
         require(
@@ -122,34 +174,65 @@ class Table(MultiEnvDataModule):
         return keys
 
     def fit_inputs(self, train: dict[str, Rows]) -> dict[str, Any]:
-        sheet, forced = self._sheet, set(map(fold, self.categorical))
+        table, sheet, forced = self._table, self._table.sheet, set(map(fold, self.categorical))
         rows = np.sort(torch.cat([part.positions for part in train.values()]).numpy())
-        columns, identifiers, constants = [], [], []
+        columns, role = [], dict.fromkeys(sheet.columns, "left out")
         for key in self._candidates():
-            name, asked = sheet.names[key], self.features is not None or key in forced
-            if not asked and schema.is_identifier(sheet, name, self._training, len(train)):
-                identifiers.append(name)
+            name = sheet.names[key]
+            if key in self._identifiers:
+                role[key] = "identifier"
                 continue
-            kind = "category" if key in forced else schema.infer_kind(sheet, name, self._training)
-            if column := schema.fit_column(sheet, name, kind, rows, self.format.date_order):
+            kind = "category" if key in forced else schema.infer_kind(sheet, name, table.training)
+            column = schema.fit_column(sheet, name, kind, rows, table.env[rows], self.screened)
+            role[key] = kind if column else "constant"
+            if column:
                 columns.append(column)
-            else:
-                constants.append(name)
-        for names, reason in ((identifiers, "identifiers"), (constants, "constant or empty")):
-            self.notes += [f"Left out as {reason}: {listing(names, 30)}."] * bool(names)
+        special = {"target": self.target, "environment": self.env, "group": self._layout["group"]}
+        role |= {sheet.key(name): title for title, name in special.items() if name}
+        for title, reason in (("identifier", "identifiers"), ("constant", "constant or empty")):
+            if names := [sheet.names[key] for key in role if role[key] == title]:
+                self.notes.append(f"Left out as {reason}: {listing(names, 30)}.")
         require(columns, " ".join(["No column is left to learn from.", *self.notes]))
         self.notes += schema.describe(columns)
-        return {"kind": "table", "columns": columns, "date_order": self.format.date_order}
+        missing = self.format.missing
+        return {
+            "kind": "table",
+            "columns": columns,
+            "date_order": self.format.date_order,
+            "missing": None if missing is None else list(missing),
+            "target": table.target,
+            "roles": {sheet.names[key]: title for key, title in role.items()},
+            **self._layout,
+        }
 
     def encode_inputs(self, rows: Rows, inputs: dict[str, Any]) -> Rows:
         if self._encoded is None:
-            raw = schema.raw_matrix(self._sheet, inputs["columns"], self.format.date_order)
-            del self._sheet
-            self._raw = raw
+            self._raw = raw = self._screen(inputs["columns"])
             encoder = Encoder(inputs["columns"])
             small = len(raw) * len(encoder.names) <= ENCODED_AHEAD
             self._encoded = encoder(raw) if small else EncodedInputs(raw, encoder)
         return replace(rows, x=self._encoded)
+
+    def _screen(self, columns: list[schema.Column]) -> Tensor:
+        """The raw inputs of all rows, once they have been checked. The cells are then let go."""
+        table = self._table
+        members = labelled.members(table.env, table.names)
+        held = [members[name].numpy() for name in self.held_out(table.names)]
+        found = screening.screen(table.sheet, columns, held)
+        self._table = table._replace(sheet=replace(table.sheet, columns={}, typed={}))
+        self.notes += screening.brief(found.notes)
+        if not self.allow_unseen:
+            self.objections += found.objections
+        if self.trained is None and self.features is None:
+            roles.refuse_copies(self.target, columns, found.raw, table)
+        if held:
+            others = np.concatenate(held)
+            if same := screening.shared_rows(found.raw, table.y, table.training, others):
+                self.notes.append(
+                    f"{same:,} of {len(others):,} held-out rows are identical to a row of a "
+                    "training environment. If they are copies, test scores will flatter the model."
+                )
+        return found.raw
 
     def digest(self, rows: Rows) -> int:
         # Of the cells, since encoded values differ in their last bits between processors.

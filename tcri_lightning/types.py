@@ -1,11 +1,15 @@
 """What algorithms and data know of each other."""
 
-from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 """The version of checkpoints, results and summaries."""
+
+MISSING = ("?", "NA", "N/A", "n/a", "#N/A", "#NA", "NaN", "nan", "NULL", "null", "<NA>")
+"""The words that stand for no value, in any case, unless the user lists others."""
+FORMULA_ERRORS = ("#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
 
 Label = str | int | float | bool
 Split = Literal["train", "val", "test"]
@@ -34,11 +38,17 @@ class Spec(TypedDict):
     classes: list[Label]
     target_mean: float
     target_scale: float
+    screened: bool
+    """Whether stray values are kept from training and scoring."""
+    target_limits: list[float]
+    """Beyond these, a regression target is a stray. Empty if none is."""
     train_envs: list[str]
     columns: list[str]
     """For flat inputs, the user's column behind each input. Empty when inputs have no names."""
     inputs: dict[str, Any]
     """How a user's file becomes inputs: a `kind`, and that kind's fitted preprocessing."""
+    migrated: NotRequired[bool]
+    """Set if an earlier release described the data, which today's might describe otherwise."""
     digest: str
     """Identifies the rows of the training environments."""
 

@@ -10,6 +10,7 @@ from helpers import fit, method, sites
 
 from tcri_lightning import SaveRun, load
 from tcri_lightning.errors import UserError
+from tcri_lightning.types import FORMAT
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_a_bad_file_gets_a_clear_message(damage, saved):
 
 def test_a_newer_format_asks_for_an_upgrade(saved):
     checkpoint = torch.load(saved)
-    checkpoint["tcri"]["format"] = 2
+    checkpoint["tcri"]["format"] = FORMAT + 1
     torch.save(checkpoint, saved)
-    with pytest.raises(UserError, match=r"format 2.*upgrade"):
+    with pytest.raises(UserError, match=rf"format {FORMAT + 1}.*upgrade"):
         load("run")

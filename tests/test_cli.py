@@ -39,7 +39,7 @@ def test_every_preset_runs(name, tcri, fake_mnist, photos, tiny_timm):
     tcri("fit", "--config", name, *options, "--trainer.max_steps", 10, "--run", "run")
     assert "<- worst" in tcri("test", "--run", "run")
     results = read_json("run/results.json")
-    assert results["format"] == 1 and results["val"].keys() == results["test"].keys()
+    assert results["format"] == 2 and results["val"].keys() == results["test"].keys()
     assert {"config.yaml", "model.ckpt", "last.ckpt"} <= {p.name for p in Path("run").iterdir()}
 
 
@@ -86,7 +86,7 @@ def test_predict_takes_new_rows_as_they_come(fitted, tcri):
     assert found.record.tolist() == ["007", "'=1+1", "NA", "'@x", "-5", "1.50"]
     assert np.allclose(found.p_no + found.p_yes, 1)
     new.to_csv("new.csv", encoding="cp1252")
-    tcri(*words, "--data.encoding", "cp1252")
+    tcri(*words, "--id", "record", "--data.encoding", "cp1252")
     assert np.allclose(pd.read_csv("out.csv").p_yes, found.p_yes)
     new.drop(columns="dose").to_csv("new.csv")
     assert "No column 'dose' in new.csv" in tcri(*words, status=2)
@@ -162,7 +162,9 @@ def test_a_users_own_method_and_network(tcri):
     )
     del sys.modules["own_code"]
     Path("new.csv").write_text("effect1,cause1\n1,2\n")
-    tcri("predict", "--run", "run", "--input", "new.csv", "--output", "out.csv")
+    words = ["predict", "--run", "run", "--input", "new.csv", "--output", "out.csv"]
+    assert "--model.backbone own_code.Net" in tcri(*words, status=2)
+    tcri(*words, *own)
     assert len(pd.read_csv("out.csv")) == 1 and read_json("run/results.json")["model"] == "Spread"
 
 

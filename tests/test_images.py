@@ -1,17 +1,20 @@
 """Image folders, manifests and cached features."""
 
+import itertools
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 import timm
 import torch
 from helpers import fit, read_json
 from PIL import Image
 
-from tcri_lightning import ERM, TCRI, ImageFolders, predict
+from tcri_lightning import ERM, TCRI, ImageFolders, export, predict
 from tcri_lightning.backbones import build_backbone
 from tcri_lightning.data.images import frozen, pixels
 from tcri_lightning.errors import UserError
@@ -158,3 +161,95 @@ def test_a_shared_trunk_runs_once_a_step(photos):
     model = TCRI(backbone=trunk, share_trunk=True)
     fit(model, ImageFolders(photos, batch_size=8, image_size=8), 5)
     assert sum(calls) == 5
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["{env}/{split}/{label}", "{split}/{env}/{label}", "all/{env}/images/{split}/{label}"],
+)
+def test_levels_that_say_nothing_are_passed_over(layout, photos, tmp_path):
+    for image in sorted(photos.rglob("*.png")):
+        env, label = image.parts[-3:-1]
+        split = "test" if env == "c" else ["train", "Val"][int(image.stem) > 7]
+        folder = tmp_path / "nested" / layout.format(env=env, label=label, split=split)
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(image, folder)
+    data = ImageFolders("nested", test_envs=["c"])
+    assert (data.spec["classes"], data.spec["train_envs"]) == (["blue", "red"], ["a", "b"])
+    assert data.train_rows == 32
+
+
+def test_train_and_test_can_still_be_environments_or_classes(photos):
+    for env in "ab":
+        (photos / env / "red").rename(photos / env / "train")
+    shutil.rmtree(photos / "c")
+    (photos / "a").rename(photos / "test")
+    spec = ImageFolders(photos).spec
+    assert (spec["classes"], spec["train_envs"]) == (["blue", "train"], ["b", "test"])
+
+
+def test_a_manifest_with_an_image_root(photos, tcri):
+    paths = [path.relative_to(photos) for path in photos.rglob("*.png")]
+    pd.DataFrame([(p, *p.parts[:2]) for p in paths], columns=["path", "env", "target"]).to_csv(
+        "m.csv"
+    )
+    words = ["fit", "--model=ERM", "--data=ImageFolders", "--data.path=m.csv", "--run=run"]
+    assert "image_root" in tcri(*words, status=2)
+    tcri(*words, "--data.image_root=photos", "--data.batch_size=8", "--trainer.max_steps=1")
+    tcri("predict", "--run=run", "--input=m.csv", "--output=out.csv")
+    assert pd.read_csv("out.csv").path.tolist() == list(map(str, paths))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_all_damaged_images_are_listed_and_can_be_left_out(freeze, photos, tiny_timm):
+    for name in ("a/red/0.png", "b/blue/7.png", "c/red/2.png"):
+        (photos / name).write_text("text")
+    frozen_options = {"frozen_backbone": tiny_timm[0], "frozen_weights": str(tiny_timm[1])}
+    options = frozen_options | {"cache": "cache", "image_size": 32} if freeze else {}
+    with pytest.raises(UserError, match=r"(?s)skip_damaged.*0\.png.*7\.png.*2\.png"):
+        ImageFolders(photos, **options).describe()
+    data = ImageFolders(photos, skip_damaged=True, **options)
+    assert "Left out 3 damaged" in " ".join(data.describe()) and len(data.paths) == 47
+
+
+TIFFS = {
+    "alpha": (4, "uint8", -1, {"photometric": "rgb"}),
+    "samples": (8, "uint16", -1, {"photometric": "minisblack", "planarconfig": "contig"}),
+    "planes": (5, "int16", 0, {"photometric": "minisblack", "planarconfig": "separate"}),
+    "pages": (3, "uint8", 0, {"photometric": "minisblack", "compression": "lzw"}),
+    "floats": (1, "float32", 0, {}),
+}
+
+
+def tiles(kind):
+    """The class lies in the last band alone."""
+    bands, dtype, axis, options = TIFFS[kind]
+    rng = np.random.default_rng(0)
+    for site, label, number in itertools.product("abc", ["bare", "crop"], range(8)):
+        values = rng.integers(20, 100, (bands, 8, 10))
+        values[-1] += 100 * (label == "crop")
+        path = Path("tiles", site, label, f"{number}.tif")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(path, np.moveaxis(values, 0, axis).astype(dtype), **options)
+    return bands
+
+
+@pytest.mark.parametrize("kind", TIFFS)
+def test_every_band_reaches_the_network(kind):
+    bands = tiles(kind)
+    model = fit(ERM(), ImageFolders("tiles", test_envs=["c"], batch_size=8), 40)
+    assert model.spec["input_shape"] == [bands, 10, 10]
+    assert predict(model, "tiles/c").prediction.tolist() == ["bare"] * 8 + ["crop"] * 8
+    tifffile.imwrite("other.tif", np.zeros((2, 8, 8), "uint8"), photometric="minisblack")
+    with pytest.raises(UserError, match=r"other\.tif has 2 band"):
+        predict(model, "other.tif")
+
+
+def test_bands_pass_through_a_frozen_backbone_and_an_export(tiny_timm):
+    tiles("samples")
+    options = {"frozen_backbone": tiny_timm[0], "frozen_weights": str(tiny_timm[1])}
+    model = fit(ERM(), ImageFolders("tiles", image_size=32, cache="cache", **options), 5)
+    export(model, "model.onnx")
+    described = read_json("model.json")
+    assert described["input"]["shape"] == ["rows", 8, 32, 32] and len(described["bands"]) == 8
+    assert len(predict(model, "tiles/c")) == 16

@@ -36,6 +36,10 @@ def with_cell(column, value, row=3):
     return saved(frame)
 
 
+def with_unit(form):
+    return saved(patients().assign(age=lambda f: f.age.map(form.format)))
+
+
 def grouped(marks):
     frame = patients()
     dose = frame.dose.map(lambda v: f"{v:,.2f}".translate(str.maketrans(",.", marks)), "ignore")
@@ -57,6 +61,18 @@ FORMS = {
     "title rows": f'Patients, 2020\n"ill\nor not",,,\n\n{saved()}',
     "title rows and semicolons": "A, b, c, d\n" + saved(sep=";", decimal=","),
     "blank rows": lines(lambda line: f"{line}\n\n,,,,,,,"),
+    "empty lines": lines(lambda line: f"{line}\n"),
+    "class case": with_cell("ill", patients().ill[3].title()),
+    **{
+        f"ages as {unit}": with_unit(unit)
+        for unit in ("{}%", "{} years", "{}kg", "${}", "{} €", "EUR {}", "{} kg/m2")
+    },
+    "dollars with thousands": saved(grouped(",.").assign(dose=lambda f: "$" + f.dose)),
+    "euros with thousands": saved(grouped(".,").assign(dose=lambda f: f.dose + " €"), sep=";"),
+    "a column of points among commas": saved(
+        patients().assign(age=lambda f: f.age.astype(str) + ",0"), sep=";"
+    ),
+    "cells of several lines": saved(patients().assign(record=lambda f: f.record + ",\n so")),
     "trailing delimiters": lines(lambda line: f"{line},,"),
     "saved index": patients().to_csv(),
     "totals": saved() + "Total,,13000,350000,,,,\n",
@@ -75,7 +91,7 @@ FORMS = {
     ),
     **{
         f"missing as {mark}": saved(na_rep=mark)
-        for mark in ("?", "NA", "n/a", "#N/A", " ? ", "N/a")
+        for mark in ("?", "NA", "n/a", "#N/A", " ? ", "N/a", ".", "-")
     },
 }
 
@@ -94,7 +110,7 @@ def test_a_saved_form_gives_the_clean_rows(form, chunk, monkeypatch):
     assert_same(read(write(FORMS[form])))
 
 
-@pytest.mark.parametrize("form", [f for f in FORMS if not f.startswith(("totals", "footnote"))])
+@pytest.mark.parametrize("form", [f for f in FORMS if not f.startswith(("totals", "blank"))])
 def test_a_saved_form_gives_the_clean_predictions(form):
     model = fit(method("ERM"), read(patients()), 1)
     pd.testing.assert_frame_equal(predict(model, write(FORMS[form])), predict(model, patients()))
@@ -159,9 +175,14 @@ def test_each_file_is_an_environment(path, tmp_path):
         ),
         (with_cell("site", None), "row 5, column 'site': the cell names no environment"),
         (with_cell("site", "North"), "'North' differs from 'north' only in case"),
-        (with_cell("ill", "Yes"), "'Yes' differs from 'yes'"),
-        (saved(patients().assign(age=lambda f: f.age.astype(str) + "%")), "'age'.* has a unit"),
-        (saved(patients().assign(age=lambda f: f.age.astype(str) + " years")), "has a unit"),
+        (with_cell("age", "5k"), "row 5, column 'age': '5k' is not a finite"),
+        (
+            with_unit("{} kg").replace(" kg", " lb", 9),
+            "row 2, column 'age'.*'.. lb' has another unit",
+        ),
+        (with_cell("dose", "#DIV/0!"), "row 5, column 'dose': '#DIV/0!' is a formula's error"),
+        (with_cell("ward", "#REF!"), "row 5, column 'ward': '#REF!' is a formula's error"),
+        (with_cell("dose", "1200,5"), "row 5, column 'dose': '1200,5' has another decimal mark"),
         (saved(patients().assign(dose="1,500")), "'1,500' could separate decimals or thousands"),
         (saved().replace("ward", "AGE"), "more than one column named age"),
         (saved() + "north,R1,1,2,a,True,2020-01-01,yes,7\n", "row 242 has more cells"),
@@ -247,7 +268,9 @@ def test_encoding_by_the_batch_changes_nothing(monkeypatch):
 def test_numbers_far_from_zero_keep_their_differences():
     x = np.random.default_rng(0).normal(size=400)
     frame = pd.DataFrame({"x": 1e9 + x, "y": 1e10 + x})
-    model = fit(method("ERM", backbone="linear", backbone_args={}), Table(frame, "y"), 300)
+    model = fit(
+        method("ERM", backbone="linear", backbone_args={}), Table(frame, "y", features=["x"]), 300
+    )
     assert np.abs(predict(model, frame).prediction - frame.y).mean() < 0.05
 
 

@@ -15,6 +15,7 @@ from tcri_lightning.backbones import build_backbone, default_backbone
 from tcri_lightning.errors import require
 from tcri_lightning.functional.precision import widen
 from tcri_lightning.metrics import EnvRows, Evaluated, Scores, score
+from tcri_lightning.migrations import migrate
 from tcri_lightning.seeds import derive, run_seed
 from tcri_lightning.tasks import Task
 from tcri_lightning.types import FORMAT, EnvBatch, EnvData, Spec, Split
@@ -57,7 +58,8 @@ class Predictor(LightningModule):
         require(
             backbone != CUSTOM,
             "This model was trained on a network given as a module. Load it from Python with a "
-            "new one: tcri_lightning.load(run, backbone=MyNetwork()).",
+            "new one: tcri_lightning.load(run, backbone=MyNetwork()). If you trust the run's "
+            "config.yaml and it names the network, give that file as --config.",
         )
         # In a list, the module is not registered a second time.
         self._given = [backbone] if isinstance(backbone, nn.Module) else []
@@ -208,11 +210,14 @@ class Predictor(LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint)
         saved = checkpoint["tcri"]
         self.seed, self.outcome, self.scores = saved["seed"], saved["outcome"], saved["scores"]
         self.frozen = saved["frozen"]
-        if not hasattr(self, "spec"):
+        migrated = saved["spec"].get("migrated")
+        if not hasattr(self, "spec") or (migrated and self.spec != saved["spec"]):
             self.backbone_name = self.backbone_name or saved["backbone"]
             self.build(saved["spec"])
-        if self._trainer is not None and self.trainer.state.fn in ("validate", "test"):
+        stages = ("fit", "validate", "test") if migrated else ("validate", "test")
+        if self._trainer is not None and self.trainer.state.fn in stages:
             self.data.use_spec(self.spec, self.frozen)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tcri_lightning.functional import Gap, invariance_gap, losses
+from tcri_lightning.functional.outliers import usual_rows
 from tcri_lightning.types import EnvBatch
 
 Rule = Literal["validation", "invariance", "last"]
@@ -35,6 +36,12 @@ def env_losses(outputs: Tensor, y: Tensor, env: Tensor) -> Tensor:
     return env.bincount(losses(outputs[known], y[known])) / env.bincount()
 
 
+def without_strays(rows: EnvBatch) -> EnvBatch:
+    """The rows that `usual_rows` keeps, by the outputs in `x`."""
+    usual = usual_rows(*rows)
+    return rows if usual.all() else EnvBatch(*(part[usual] for part in rows))
+
+
 def measure_gap(rows: EnvBatch, mean_only: bool = False) -> Gap | None:
     """The gap of rows whose `x` holds outputs, or None with a single environment."""
     envs = int(rows.env.max()) + 1
@@ -55,7 +62,8 @@ def judge(rows: EnvBatch, step: int, strength: float | None, penalty: float = 0.
         strength: The share of its full weight that the penalty has, or None without a penalty.
         penalty: The weighted penalty on these rows, where it can be measured. It joins the loss.
     """
-    risks, gap = env_losses(*rows), measure_gap(rows)
+    usual = without_strays(rows)
+    risks, gap = env_losses(*usual), measure_gap(usual)
     rule: Rule = "validation"
     if strength is not None:
         rule = "invariance" if gap is not None and gap.within_noise else "last"

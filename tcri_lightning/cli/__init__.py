@@ -2,6 +2,8 @@
 
 import importlib
 import io
+import itertools
+import re
 import signal
 import sys
 from pathlib import Path
@@ -30,6 +32,24 @@ Train on a few environments, and hold up on new ones.
            --data.env hospital --run runs/patients
 
 tcri COMMAND --help shows a command's options."""
+_TAKES_A_CLASS = re.compile(
+    r"--(data|data\.envs.*|model|model\..*backbone(\.class_path)?|.*\.help"
+    r"|trainer|trainer\.(callbacks|logger|plugins|profiler|strategy|accelerator).*)"
+)
+
+
+def _may_name_code(arguments: list[str]) -> bool:
+    """Whether a command line could name a class of the user's.
+
+    Otherwise the working folder, which may be a stranger's run, stays off the import path:
+    libraries import optional modules wherever they find them.
+    """
+    words = [part for word in arguments for part in word.split("=", 1)]
+    return any(
+        word in ("-c", "--config")
+        or (_TAKES_A_CLASS.fullmatch(word) and re.search(r"\w\.[^\W\d]", value))
+        for word, value in itertools.pairwise(words)
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -44,8 +64,9 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Last, so that --model my_module.MyMethod is found here and nothing is shadowed.
-    if str(Path.cwd()) not in sys.path:
+    trains = command in ("fit", "compare")
+    if (trains or _may_name_code(arguments)) and str(Path.cwd()) not in sys.path:
+        # Last, so that --model my_module.MyMethod is found here and nothing is shadowed.
         sys.path.append(str(Path.cwd()))
     try:
         if command not in COMMANDS:

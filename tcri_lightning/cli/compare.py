@@ -102,6 +102,8 @@ def main(arguments: list[str]) -> None:
         not model or cli.model.class_path() in [method.class_path for method in methods.values()],
         f"--model names {type(cli.model).__name__}, which is not among --models.",
     )
+    if data.rows("test"):
+        data.check_test()
     print(*data.describe(), sep="\n")
     search = Search(
         folder / "trials", base, methods, folds, options["trials"], options["seeds"], rule_names

@@ -17,7 +17,7 @@ def add_options(parser: Parser) -> None:
 
 def main(arguments: list[str]) -> None:
     """Write the predictor in its three files."""
-    run = Trained("export", arguments, add_options)
+    run = Trained("export", arguments, add_options, reads_data=False)
     output = run.cli.config["output"]
     require(output, "export needs --output, as in --output model.onnx.")
     unused = [*run.changed, *(word for word in arguments if word.startswith("--trainer"))]

@@ -7,8 +7,15 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 
 from tcri_lightning.cli.console import show_training
-from tcri_lightning.cli.identity import HEADER, differences, identity, read_config, write_config
-from tcri_lightning.cli.lightning_cli import TcriCLI
+from tcri_lightning.cli.identity import (
+    HEADER,
+    check_model,
+    differences,
+    identity,
+    read_config,
+    write_config,
+)
+from tcri_lightning.cli.lightning_cli import Config, TcriCLI
 from tcri_lightning.cli.parser import Parser
 from tcri_lightning.cli.threads import OneThreadIfSmall
 from tcri_lightning.errors import listing, require
@@ -38,14 +45,40 @@ def main(arguments: list[str]) -> None:
     require(
         cli.datamodule, "Name the data, as in --data Table --data.path FILE --data.target NAME."
     )
+    _adopt_migrated(cli, RunFolder(cli.config["run"]) if cli.config["run"] else None)
     spec = cli.datamodule.spec
     checksum = derive(str(identity(cli.plain())), spec["digest"]) % 16**8
     folder = RunFolder(cli.config["run"] or f"runs/{type(cli.model).__name__}-{checksum:08x}")
     if train(cli, folder, verbose=True).is_global_zero:
         show_training(read_record(folder.results))
         print(f"\nThe run is in {folder.path}.")
+        if folder.roles.exists():
+            print(f"Every column's role is in {folder.roles}.")
         if cli.datamodule.rows("test"):
             print(f"To score the held-out environments: tcri test --run {folder.path}")
+
+
+def _adopt_migrated(cli: TcriCLI, folder: RunFolder | None) -> None:
+    """Read the data as an earlier release did, if this goes on from one of its checkpoints."""
+    paths = [folder.model, folder.last] if folder else []
+    paths += [Path(cli.config["ckpt_path"])] if cli.config["ckpt_path"] else []
+    if path := next(filter(Path.exists, paths), None):
+        saved = read_checkpoint(path)["tcri"]
+        same = not differences(
+            *(_data_options(c) for c in (read_config(RunFolder(path.parent)), cli.plain()))
+        )
+        if saved["spec"].get("migrated") and same:
+            cli.datamodule.use_spec(saved["spec"], saved["frozen"])
+
+
+def _data_options(config: Config) -> Config:
+    return identity({"data": config.get("data")})
+
+
+def _same_rows(cli: TcriCLI, checkpoint: Config) -> bool:
+    data = cli.datamodule
+    same: bool = checkpoint["tcri"]["spec"]["digest"] == data.spec["digest"]
+    return same and (data.trained is None or data.same_training_rows())
 
 
 def train(cli: TcriCLI, folder: RunFolder, verbose: bool = False, lock: bool = True) -> Trainer:
@@ -110,7 +143,7 @@ def _check_folder(cli: TcriCLI, folder: RunFolder) -> None:
         not changes, f"{folder.path} holds a different run: {listing(changes, 3, 200)}. {remedy}"
     )
     require(
-        read_checkpoint(saved)["tcri"]["spec"]["digest"] == cli.datamodule.spec["digest"],
+        _same_rows(cli, read_checkpoint(saved)),
         f"{folder.path} holds a different run: the training rows have changed. {remedy}",
     )
 
@@ -120,10 +153,10 @@ def _check_start(cli: TcriCLI, path: Path) -> None:
     checkpoint = read_checkpoint(path)
     require("optimizer_states" in checkpoint, f"{path} holds only weights. Resume from last.ckpt.")
     require(
-        checkpoint["tcri"]["spec"]["digest"] == cli.datamodule.spec["digest"],
+        _same_rows(cli, checkpoint),
         f"{path} was trained on other rows, or with another seed.",
     )
-    cli.check_model(checkpoint, path)
+    check_model(cli.model_options(checkpoint), checkpoint, path)
     require(
         checkpoint["global_step"] < cli.model.steps,
         f"{path} is at step {checkpoint['global_step']} already. Raise max_steps to train on.",

@@ -1,12 +1,13 @@
 """What makes two configurations the same run, and a run's saved configuration."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from tcri_lightning.cli.lightning_cli import PATHS, Config
-from tcri_lightning.errors import UserError
+from tcri_lightning.errors import UserError, require
 from tcri_lightning.files import write_text
 from tcri_lightning.runs.folder import RunFolder
 
@@ -37,7 +38,7 @@ def flatten(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def identity(config: Config) -> Config:
     """The options that decide a run's result: not hardware, logging or where files lie."""
-    incidental = {f"data.{key}" for key in (*PATHS, "num_workers")}
+    incidental = {f"data.{key}" for key in (*PATHS, "num_workers", "allow_unseen")}
     return {
         name: value
         for name, value in flatten(config)
@@ -53,6 +54,20 @@ def differences(old: Config, new: Config) -> list[str]:
         for name in old | new
         if old.get(name) != new.get(name)
     ]
+
+
+def check_model(options: Config, checkpoint: Config, path: Path) -> None:
+    """Refuse model options that differ from those that a checkpoint was trained with."""
+    was = dict(flatten(checkpoint.get("hyper_parameters", {})))
+    was["class"] = checkpoint["tcri"]["class"]
+    for name, value in flatten(options):
+        if name == "class" and value.rpartition(".")[0] in ("", "tcri_lightning"):
+            value = f"tcri_lightning.algorithms.{value.rpartition('.')[2]}"
+        require(
+            value == was.get(name),
+            f"{path} was trained with the model's {name} = {was.get(name, 'unset')}, not {value}. "
+            "Leave the option out, or train a new run.",
+        )
 
 
 def write_config(folder: RunFolder, config: Config) -> None:

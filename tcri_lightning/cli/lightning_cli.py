@@ -24,7 +24,7 @@ HINT = (
     "--model.help TCRI and --data.help Table show the options of a method and of a data source. "
     f"The Trainer's options come last. Training takes {DEFAULT_STEPS} steps by default."
 )
-PATHS = ("path", "root", "cache", "frozen_weights")
+PATHS = ("path", "root", "cache", "frozen_weights", "image_root")
 
 
 class TcriCLI(LightningCLI):
@@ -111,16 +111,11 @@ class TcriCLI(LightningCLI):
         keys = ("seed_everything", "model", "data", "trainer")
         return {key: everything[key] for key in keys if key in everything}
 
-    def check_model(self, checkpoint: Config, path: Path) -> None:
-        """Refuse model options that differ from those that a checkpoint was trained with."""
-        was = {"class": checkpoint["tcri"]["class"], **checkpoint.get("hyper_parameters", {})}
-        now = {"class": self.model.class_path(), **self.model.hparams}
-        for name, value in was.items():
-            require(
-                now.get(name, value) == value,
-                f"{path} was trained with the model's {name} = {value}, not {now.get(name)}. "
-                "Leave the option out, or train a new run.",
-            )
+    def model_options(self, checkpoint: Config) -> Config:
+        """The model's class, under `class`, and those of its arguments that a checkpoint has."""
+        saved = checkpoint.get("hyper_parameters", {})
+        own = {key: value for key, value in self.model.hparams.items() if key in saved}
+        return {"class": self.model.class_path(), **own}
 
     def new_trainer(self, run: Path | None, callbacks: list[Callback]) -> Trainer:
         """The user's Trainer with our callbacks, logging to TensorBoard in `run` if given."""

@@ -1,28 +1,37 @@
-"""What the commands that use a trained model share."""
+"""What the commands that use a trained model share.
+
+A run may come from a stranger, and a parser imports whatever class a configuration names. So the
+parser gets only the seed and the plain options of a data source that we or the user vouch for.
+"""
 
 import argparse
+import importlib
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
+from tcri_lightning import datamodules
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.backbones import import_backbone, is_import_path
-from tcri_lightning.cli.identity import flatten, read_config
-from tcri_lightning.cli.lightning_cli import TcriCLI
+from tcri_lightning.cli.identity import check_model, flatten, read_config
+from tcri_lightning.cli.lightning_cli import Config, TcriCLI
+from tcri_lightning.cli.methods import split_model_options
 from tcri_lightning.cli.parser import Parser
-from tcri_lightning.errors import require
+from tcri_lightning.errors import UserError, require
 from tcri_lightning.runs import load
 from tcri_lightning.runs.checkpoints import read_checkpoint
 from tcri_lightning.runs.folder import RunFolder
 
 
 class Trained:
-    """A run's model, with its saved seed, method and data under the command line's options.
+    """A run's model, with its saved seed and data under the command line's options.
 
     Args:
         command: The command's name.
         arguments: Its command line.
         add_options: Adds its own options.
         forget: Saved data options that this command does not inherit.
+        reads_data: Whether the command needs the run's data source.
 
     Attributes:
         changed: The seed and data options that the command line changed.
@@ -36,6 +45,7 @@ class Trained:
         arguments: list[str],
         add_options: Callable[[Parser], None] = lambda parser: None,
         forget: Collection[str] = (),
+        reads_data: bool = True,
     ) -> None:
         def add_all(parser: Parser) -> None:
             parser.add_argument("--run", type=str | None, help="The run folder.")
@@ -45,29 +55,88 @@ class Trained:
             add_options(parser)
 
         early = argparse.ArgumentParser(f"tcri {command}", add_help=False, allow_abbrev=False)
-        early.add_argument("--run")
-        early.add_argument("--ckpt_path")
+        for option in ("--run", "--ckpt_path", "--data"):
+            early.add_argument(option)
+        early.add_argument("--config", "-c")
         given = early.parse_known_args(arguments)[0]
         self.folder = RunFolder(given.run or Path(given.ckpt_path or ".").parent)
-        # The Trainer's options are left behind: the model may have trained on other hardware.
-        saved = read_config(self.folder) if given.run or given.ckpt_path else {}
-        saved.pop("trainer", None)
-        for key in forget:
-            saved.get("data", {}).get("init_args", {}).pop(key, None)
+        stored = read_config(self.folder) if given.run or given.ckpt_path else {}
+        saved = _vouched(stored, given.data, forget)
+        if (
+            reads_data
+            and stored.get("data")
+            and not ("data" in saved or given.data or given.config)
+        ):
+            raise UserError(
+                f"{self.folder.config} names data that would run code from outside tcri-lightning. "
+                f"If you trust that code, name its class with --data {_class_of(stored['data'])}, "
+                f"or vouch for the whole file with --config {self.folder.config}."
+            )
+        named: Config = {}
+        if not (given.config or any(word.endswith("help") for word in arguments)):
+            arguments, named = _take_model_options(arguments)
         self.cli = cli = TcriCLI(command, arguments, add_all, saved)
         require(given.run or given.ckpt_path, f"Name the run, as in tcri {command} --run DIR.")
         self.path = Path(given.ckpt_path) if given.ckpt_path else self.folder.trained()
         backbone = None
-        if cli.model is not None:
-            cli.check_model(read_checkpoint(self.path), self.path)
-            backbone = cli.model.given_backbone
-            if is_import_path(cli.model.backbone_name):
-                import_backbone(cli.model.backbone_name)
+        if named or cli.model is not None:
+            checkpoint = read_checkpoint(self.path)
+            if cli.model is not None:
+                named, backbone = cli.model_options(checkpoint), cli.model.given_backbone
+            check_model(named, checkpoint, self.path)
+            _import_named(named)
         self.model = load(self.path, backbone)
-        before = dict(flatten(saved))
+        before = dict(flatten(saved if "data" in saved else stored))
         self.changed = {
             name: value
             for name, value in flatten(cli.plain())
-            if saved and name.startswith(("data", "seed")) and value != before.get(name)
+            if stored and name.startswith(("data", "seed")) and value != before.get(name)
         }
         require("seed_everything" not in self.changed, "A trained run keeps its own seed.")
+
+
+def _class_of(data: Any) -> str:
+    return str(data.get("class_path") if isinstance(data, dict) else data)
+
+
+def _vouched(stored: Config, named: str | None, forget: Collection[str]) -> Config:
+    """The part of a stored configuration that the parser may see."""
+    seed, data = stored.get("seed_everything"), stored.get("data")
+    saved: Config = {"seed_everything": seed} if isinstance(seed, int) else {}
+    options = data.get("init_args", {}) if isinstance(data, dict) else None
+    if not isinstance(options, dict):
+        return saved
+    package, _, name = _class_of(data).rpartition(".")
+    ours = package in ("", "tcri_lightning", datamodules.__name__) and name in datamodules.__all__
+    # The arguments of FromDatasets are objects, which the parser would build.
+    plain = ours and name != "FromDatasets" and all(map(_is_plain, options.items()))
+    if plain or _class_of(data) == named:
+        kept = {key: value for key, value in options.items() if key not in forget}
+        saved["data"] = {"class_path": _class_of(data), "init_args": kept}
+    return saved
+
+
+def _is_plain(option: tuple[Any, Any]) -> bool:
+    key, value = option
+    values = value if isinstance(value, list) else [value]
+    return str(key).isidentifier() and not any(isinstance(each, dict) for each in values)
+
+
+def _take_model_options(arguments: list[str]) -> tuple[list[str], Config]:
+    """The command line without its model options, and those, with the class under `class`."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--model")
+    given, rest = parser.parse_known_args(arguments)
+    rest, named = split_model_options(rest)
+    return rest, named | ({"class": given.model} if given.model else {})
+
+
+def _import_named(named: Config) -> None:
+    """Import the method and the backbone that the user has named."""
+    if is_import_path(backbone := str(named.get("backbone"))):
+        import_backbone(backbone)
+    if module := named.get("class", "").rpartition(".")[0]:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UserError(f"Cannot import {named['class']}: {error}.") from error

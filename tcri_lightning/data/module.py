@@ -15,9 +15,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from tcri_lightning.data.loading import Counter, Pages, Steps
 from tcri_lightning.data.rows import Rows
-from tcri_lightning.data.splits import split_environments
-from tcri_lightning.data.targets import encode_targets, find_classes, find_moments
+from tcri_lightning.data.splits import MIN_ROWS, split_environments, too_small
+from tcri_lightning.data.targets import (
+    encode_targets,
+    find_classes,
+    find_limits,
+    find_moments,
+    unknown_labels,
+)
 from tcri_lightning.errors import UserError, listing, require, unknown
+from tcri_lightning.functional.outliers import isolated, outside
 from tcri_lightning.seeds import derive, run_seed
 from tcri_lightning.types import Batch, EnvBatch, Label, Spec, Split
 
@@ -45,6 +52,9 @@ class MultiEnvDataModule(LightningDataModule):
         val_fraction: The share of each training environment kept for validation.
         num_workers: Processes that load batches. Results do not depend on it.
         seed: Seeds splits, row order and simulated data. By default, the run's seed.
+        skip_small_envs: Leave out training environments of fewer than four rows, or of one group.
+        keep_far: Use values that lie far from all others. By default such an input counts as
+            missing, and a row with such a target is left out.
     """
 
     def __init__(
@@ -54,6 +64,8 @@ class MultiEnvDataModule(LightningDataModule):
         val_fraction: float = 0.2,
         num_workers: int = 0,
         seed: int | None = None,
+        skip_small_envs: bool | None = None,
+        keep_far: bool | None = None,
     ) -> None:
         super().__init__()
         require(batch_size is None or batch_size >= 4, "batch_size must be at least 4.")
@@ -65,10 +77,13 @@ class MultiEnvDataModule(LightningDataModule):
         self.val_fraction = val_fraction
         self.num_workers = num_workers
         self.seed = run_seed() if seed is None else seed
+        self.skip_small_envs, self.keep_far = skip_small_envs, keep_far
         self.labels: list[Label] | None = None
         """Set by `load` if its integer targets stand for these labels."""
         self.notes: list[str] = []
         """What reading the data inferred or left out, to show the user."""
+        self.objections: list[str] = []
+        """Why scores on the held-out environments would mislead. They do not stop training."""
         self.trained: Spec | None = None
         """A trained model's spec, whose classes and preprocessing are then used as they are."""
         self.frozen: dict[str, Tensor] = {}
@@ -93,6 +108,15 @@ class MultiEnvDataModule(LightningDataModule):
     def input_columns(self, inputs: dict[str, Any]) -> list[str]:
         """For flat inputs, the name of the column behind each."""
         return []
+
+    def where(self, env: str, position: int) -> str:
+        """How a user finds the row at a position."""
+        return f"{env}, index {position}"
+
+    @property
+    def screened(self) -> bool:
+        """Whether stray values are kept from training and scoring."""
+        return (self.trained is None or self.trained["screened"]) and not self.keep_far
 
     def held_out(self, names: list[str]) -> list[str]:
         """The test environments among `names`, once both have been checked."""
@@ -124,6 +148,7 @@ class MultiEnvDataModule(LightningDataModule):
     @cached_property
     def _prepared(self) -> _Prepared:
         self.notes.clear()
+        self.objections.clear()
         envs = self.load()
         for name, rows in envs.items():
             require(len(rows), f"Environment {name!r} is empty. Remove it or give it rows.")
@@ -134,9 +159,12 @@ class MultiEnvDataModule(LightningDataModule):
             raise UserError(
                 f"The model was trained on {listing(seen)}, so it cannot be tested there."
             )
+        fitting = self._without_small(fitting)
         train, val = split_environments(fitting, self.val_fraction, self.seed)
-        spec = self.trained or self._describe(train, fitting)
         parts: dict[Split, dict[str, Rows]] = {"train": train, "val": val, "test": test}
+        limits = self._drop_far_targets(parts)
+        spec = self.trained or self._describe(train, fitting, limits)
+        self._note_unknown_labels(test, spec)
         for part in parts.values():
             for name, rows in part.items():
                 rows = encode_targets(rows, spec, self.labels)
@@ -145,7 +173,62 @@ class MultiEnvDataModule(LightningDataModule):
             spec["digest"] = self._digest(train, val)
         return _Prepared(spec, parts)
 
-    def _describe(self, train: dict[str, Rows], fitting: dict[str, Rows]) -> Spec:
+    def _without_small(self, envs: dict[str, Rows]) -> dict[str, Rows]:
+        if small := too_small(envs):
+            sizes = listing(small.values(), MAX_ENVS)
+            require(
+                self.skip_small_envs and len(small) < len(envs),
+                f"A training environment needs {MIN_ROWS} rows and two groups, but {sizes}. Merge "
+                "them with others, or set skip_small_envs to leave them out.",
+            )
+            self.notes.append(f"Left out {len(small):,} small environment(s): {sizes}.")
+        return {name: rows for name, rows in envs.items() if name not in small}
+
+    def _drop_far_targets(self, parts: dict[Split, dict[str, Rows]]) -> list[float]:
+        """Leave out the rows whose target is a stray, and return the limits that tell."""
+        if self.trained:
+            limits = self.trained["target_limits"]
+        else:
+            regression = next(iter(parts["train"].values())).y.is_floating_point()
+            limits = find_limits(parts["train"]) if regression else []
+        if not (limits and self.screened):
+            return []
+        places = []
+        for split, envs in parts.items():
+            for name, rows in envs.items():
+                far = (isolated if split == "test" else outside)(rows.y, limits)
+                for y, position in zip(rows.y[far], rows.positions[far].tolist(), strict=True):
+                    places.append(f"{y:g} ({self.where(name, position)})")
+                if far.any():
+                    envs[name] = rows.subset((~far).nonzero()[:, 0])
+                    require(
+                        len(envs[name]),
+                        f"The target {places[-1]} lies far from all others, and {name!r} has too "
+                        "few rows to spare it. Correct it, or set keep_far.",
+                    )
+        if places:
+            self.notes.append(
+                f"Dropped {len(places):,} row(s) whose target lies far from all others: "
+                f"{listing(places, 5, 500)}. To use them, set keep_far."
+            )
+        return limits
+
+    def _note_unknown_labels(self, test: dict[str, Rows], spec: Spec) -> None:
+        for name, rows in test.items():
+            if strange := unknown_labels(rows, spec, self.labels):
+                self.notes.append(
+                    f"{len(strange):,} of {len(rows):,} rows of {name} have a class that training "
+                    f"never saw, and count as errors: {listing(dict.fromkeys(strange), 5)}."
+                )
+
+    def check_test(self) -> None:
+        """Refuse held-out environments that cannot be scored."""
+        require(self.rows("test"), "No environment is held out. Name some in test_envs.")
+        require(not self.objections, "\n".join(self.objections))
+
+    def _describe(
+        self, train: dict[str, Rows], fitting: dict[str, Rows], limits: list[float]
+    ) -> Spec:
         first = next(iter(train.values()))
         regression = first.y.is_floating_point()
         mean, scale = find_moments(train) if regression else (0.0, 1.0)
@@ -157,6 +240,8 @@ class MultiEnvDataModule(LightningDataModule):
             classes=[] if regression else find_classes(fitting, self.labels),
             target_mean=mean,
             target_scale=scale,
+            screened=self.screened,
+            target_limits=limits,
             train_envs=list(train),
             columns=self.input_columns(inputs),
             inputs=inputs,
@@ -291,7 +376,7 @@ class MultiEnvDataModule(LightningDataModule):
         return self.pages("val")
 
     def test_dataloader(self) -> DataLoader[EnvBatch]:
-        require(self.rows("test"), "No environment is held out. Name some in test_envs.")
+        self.check_test()
         return self.pages("test")
 
     def pages(self, split: Split) -> DataLoader[EnvBatch]:

@@ -11,6 +11,17 @@ from tcri_lightning.seeds import derive
 MIN_ROWS = 4
 
 
+def too_small(envs: dict[str, Rows]) -> dict[str, str]:
+    """The environments that cannot give rows to both training and validation, and their sizes."""
+    small = {}
+    for name, rows in envs.items():
+        if len(rows) < MIN_ROWS:
+            small[name] = f"{name!r} has {len(rows)} row(s)"
+        elif rows.groups is not None and len(rows.groups.unique()) < 2:
+            small[name] = f"{name!r} has one group"
+    return small
+
+
 def split_environments(
     envs: dict[str, Rows], fraction: float, seed: int
 ) -> tuple[dict[str, Rows], dict[str, Rows]]:
@@ -23,11 +34,6 @@ def split_environments(
     sides: dict[int, bool] = {}
     for name in sorted(envs):
         rows = envs[name]
-        require(
-            len(rows) >= MIN_ROWS,
-            f"Training environment {name!r} has {len(rows)} row(s), and needs {MIN_ROWS}. "
-            "Remove it or merge it with another.",
-        )
         rng = np.random.default_rng(derive(seed, "split", name))
         if rows.groups is None:
             held = _stratified(rows.y, fraction, rng)

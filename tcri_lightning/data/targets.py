@@ -7,6 +7,7 @@ import torch
 
 from tcri_lightning.data.rows import Rows, compact_dtype
 from tcri_lightning.errors import require
+from tcri_lightning.functional.outliers import usual_range
 from tcri_lightning.types import Label, Spec
 
 MAX_CLASSES = 2_000
@@ -35,11 +36,28 @@ def find_moments(envs: dict[str, Rows]) -> tuple[float, float]:
     return float(y.mean()), float(y.std())
 
 
+def find_limits(envs: dict[str, Rows]) -> list[float]:
+    """The interval outside which a regression target is a stray."""
+    return list(usual_range(torch.cat([rows.y for rows in envs.values()])))
+
+
+def unknown_labels(rows: Rows, spec: Spec, labels: Sequence[Label] | None) -> list[Label]:
+    """The label of each row whose class training never saw."""
+    if spec["task"] == "regression":
+        return []
+    codes = rows.y[encode_targets(rows, spec, labels).y < 0].tolist()
+    return [code if labels is None else labels[code] for code in codes]
+
+
+def _spelling(label: Label) -> str:
+    return " ".join(str(label).lower().split())
+
+
 def encode_targets(rows: Rows, spec: Spec, labels: Sequence[Label] | None) -> Rows:
     """Rows with targets as batches carry them. A class that training never saw becomes -1."""
     if spec["task"] == "regression":
         return replace(rows, y=rows.y.to(compact_dtype(spec["target_mean"], spec["target_scale"])))
-    place = {str(label): index for index, label in enumerate(spec["classes"])}
+    place = {_spelling(label): index for index, label in enumerate(spec["classes"])}
     codes, which = rows.y.unique(return_inverse=True)
-    names = [str(code if labels is None else labels[code]) for code in codes.tolist()]
+    names = [_spelling(code if labels is None else labels[code]) for code in codes.tolist()]
     return replace(rows, y=torch.tensor([place.get(name, -1) for name in names])[which])

@@ -15,7 +15,8 @@ from tcri_lightning.algorithms.predictor import CUSTOM
 from tcri_lightning.backbones import is_import_path
 from tcri_lightning.errors import UserError, require
 from tcri_lightning.files import replacing
-from tcri_lightning.runs.folder import RunFolder, check_format
+from tcri_lightning.migrations import migrate
+from tcri_lightning.runs.folder import RunFolder
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -34,13 +35,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             require(archive.testzip() is None, "a checksum is wrong")
         checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        version = dict(checkpoint["tcri"])["format"]
+        dict(checkpoint["tcri"])["format"]
     except Exception as error:  # Damage can surface as almost any error.
         raise UserError(
             f"{path} is cut short, damaged or not a tcri-lightning checkpoint. "
             "Copy it again, or train again."
         ) from error
-    check_format(version, path)
+    migrate(checkpoint, path)
     return checkpoint
 
 
@@ -60,10 +61,11 @@ def _imported(path: str, kind: type[Any]) -> Any:
     """The class at an import path, if the program has already imported it."""
     module, _, name = path.rpartition(".")
     found = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    option = "--model" if kind is Algorithm else "--model.backbone"
     require(
         isinstance(found, type) and issubclass(found, kind),
         f"The checkpoint needs the class {path}, and loading imports nothing by itself. If you "
-        f"trust it, import {module} first.",
+        f"trust it, add {option} {path} to the command. From Python, import {module} first.",
     )
     return found
 

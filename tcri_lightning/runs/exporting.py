@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.data.images.frozen import image_shape
 from tcri_lightning.data.rows import compact_dtype
 from tcri_lightning.data.tables.schema import raw_dtype
 from tcri_lightning.errors import import_extra, require
@@ -18,11 +19,12 @@ from tcri_lightning.runs.inputs import preprocessing
 from tcri_lightning.types import FORMAT
 
 MEANINGS = {
-    "table": "One value per column, in order: a number in its own units; a boolean as 0 or 1; a "
-    "date as days since 1970-01-01 UTC; a category as its index in categories, matched in lower "
-    "case. Missing values and unseen categories are NaN.",
+    "table": "One value per column, in order: a number in its own units; a time of day in hours; "
+    "a boolean as 0 or 1; a date as days since 1970-01-01 UTC; a category as its index in "
+    "categories, matched in lower case. Missing values and unseen categories are NaN.",
     "images": "RGB in [0, 1], upright, stretched to the input's size by antialiased bilinear "
-    "interpolation.",
+    "interpolation. If bands lists ranges, a TIFF's bands in place of RGB, each scaled so that its "
+    "range becomes 0 to 1, and cut off at -1 and 2.",
     "array": "The arrays as they were given in training.",
 }
 
@@ -44,7 +46,7 @@ def _example(model: Algorithm) -> Tensor:
     inputs = model.spec["inputs"]
     if inputs["kind"] == "table":
         return torch.zeros(2, len(inputs["columns"]), dtype=raw_dtype(inputs["columns"]))
-    shape = [3, inputs["size"], inputs["size"]] if "size" in inputs else model.spec["input_shape"]
+    shape = image_shape(inputs) if "size" in inputs else model.spec["input_shape"]
     return torch.zeros(2, *shape, dtype=torch.long if inputs.get("integers") else torch.float32)
 
 
@@ -57,6 +59,8 @@ def _description(model: Algorithm, example: Tensor) -> dict[str, Any]:
         "columns": [column["name"] for column in columns] or spec["columns"],
         "kinds": {column["name"]: column["kind"] for column in columns},
         "categories": {c["name"]: c["levels"] for c in columns if c["kind"] == "category"},
+        "units": {c["name"]: c["unit"] for c in columns if "unit" in c},
+        "bands": spec["inputs"].get("bands") or [],
         "input": {
             "name": "inputs",
             "shape": ["rows", *example.shape[1:]],

@@ -10,18 +10,10 @@ from typing import Any
 import filelock
 
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.errors import UserError, require
+from tcri_lightning.errors import UserError
 from tcri_lightning.files import write_json
+from tcri_lightning.migrations import check_format
 from tcri_lightning.types import FORMAT
-
-
-def check_format(version: object, path: Path) -> None:
-    """Refuse a file that a later release wrote."""
-    require(
-        version == FORMAT,
-        f"{path} has format {version}, and this release reads format {FORMAT}. It is from a "
-        "newer release: upgrade tcri-lightning.",
-    )
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -68,6 +60,7 @@ class RunFolder:
         self.model = self.path / "model.ckpt"
         self.last = self.path / "last.ckpt"
         self.results = self.path / "results.json"
+        self.roles = self.path / "roles.json"
 
     def trained(self) -> Path:
         """The finished model's checkpoint."""
@@ -95,4 +88,6 @@ class RunFolder:
                 **({"val": model.scores["val"]} if "val" in model.scores else {}),
                 **model.outcome,
             }
+            if roles := model.spec["inputs"].get("roles"):
+                write_json(self.roles, {"format": FORMAT, "columns": roles})
         write_json(self.results, results | more)

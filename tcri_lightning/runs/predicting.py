@@ -1,6 +1,6 @@
 """Predictions in the user's own labels and units."""
 
-import re
+import csv
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from pyarrow import parquet
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.algorithms.network import evaluating
-from tcri_lightning.data.tables.reading import Format
+from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import listing, require
 from tcri_lightning.files import replacing, spreadsheet_text
-from tcri_lightning.runs.inputs import Source, preprocessing, read_new
+from tcri_lightning.runs.inputs import Request, Source, preprocessing, read_new
 
 OUTPUTS = (".csv", ".tsv", ".parquet")
+FAR = "far_inputs"
 
 
 def predict(
@@ -25,11 +26,14 @@ def predict(
     source: Source,
     carry: Sequence[str] = (),
     trainer: Trainer | None = None,
+    allow_unseen: bool = False,
+    image_root: str | Path | None = None,
     **form: Any,
 ) -> pd.DataFrame:
     """One row per input row, in order: `prediction`, `p_<class>`, and `path` for images.
 
-    The frame's `attrs["notes"]` tells of categories that training never saw.
+    A DataFrame's index is kept. If some values are too far from training's to use, a last column,
+    `far_inputs`, names them. `attrs["notes"]` tells of every cell that counted as missing.
 
     Args:
         model: A trained model.
@@ -37,9 +41,11 @@ def predict(
             a folder or a manifest. For a model of arrays, a .npy file.
         carry: Columns to copy into the output, such as an identifier.
         trainer: Runs the model, on its one device. By default the model runs where it is.
-        form: encoding, decimal, date_order and sheet, as in `Table`.
+        allow_unseen: Predict even if much of a column holds categories that training never saw.
+        image_root: The folder that a manifest's paths are relative to. By default its own.
+        form: encoding, decimal, date_order, sheet and missing, as in `Table`.
     """
-    new = read_new(model, source, carry, Format(**form))
+    new = read_new(model, Request(source, carry, Format(**form), allow_unseen, image_root))
     device = trainer.strategy.root_device if trainer else model.device
     prepare = preprocessing(model).to(device)
     batches = (prepare(batch.to(device)) for batch in new.batches)
@@ -58,27 +64,45 @@ def predict(
     if classes := model.spec["classes"]:
         made["prediction"] = [classes[index] for index in values.argmax(1).tolist()]
         made |= {f"p_{label}": p for label, p in zip(classes, values.T.numpy(), strict=True)}
+    if new.far:
+        marks = pd.DataFrame(new.far)
+        named = marks[marks.any(axis=1)].apply(lambda row: "; ".join(row.index[row]), axis=1)
+        made[FAR] = named.reindex(marks.index, fill_value="")
     clash = made.keys() & new.carried.keys()
     require(not clash, f"The output has its own column {listing(clash)}, so it cannot be carried.")
     frame = pd.DataFrame(new.carried | made)
-    frame.attrs["notes"] = new.notes
+    if isinstance(source, pd.DataFrame):
+        frame.index = source.index
+    frame.attrs["notes"] = list(new.notes)
     return frame
 
 
-def holds_predictions(path: Path) -> bool:
-    """Whether a file is empty or an earlier output, and so may be replaced."""
+def _replaceable(path: Path, columns: list[str]) -> bool:
+    """Whether a file is empty, or an earlier output with exactly these columns."""
     try:
+        if not path.stat().st_size:
+            return True
         if path.suffix.lower() == ".parquet":
-            return "prediction" in parquet.read_schema(path).names
-        with path.open(encoding="utf-8") as stream:
-            header = stream.readline().rstrip()
-    except (OSError, ValueError):
+            found = parquet.read_schema(path).names
+        else:
+            columns = list(map(spreadsheet_text, columns))
+            with path.open(encoding="utf-8", newline="") as stream:
+                found = next(csv.reader(stream, delimiter=_delimiter(path)))
+    except (OSError, ValueError, csv.Error):
         return False
-    return not header or bool(re.search(r"(^|[,\t])prediction($|[,\t]\"?p_)", header))
+    return [name for name in found if name != FAR] == [name for name in columns if name != FAR]
+
+
+def _delimiter(path: Path) -> str:
+    return "\t" if path.suffix.lower() == ".tsv" else ","
 
 
 def write_predictions(frame: pd.DataFrame, path: Path) -> None:
-    """Save as CSV, TSV or Parquet, by the path's ending."""
+    """Save as CSV, TSV or Parquet, by the path's ending. No other data are replaced."""
+    require(
+        not path.exists() or _replaceable(path, list(frame.columns)),
+        f"{path} holds other data than these predictions' columns. Choose another --output.",
+    )
     with replacing(path) as partial:
         if path.suffix.lower() == ".parquet":
             frame.to_parquet(partial, index=False)
@@ -89,4 +113,4 @@ def write_predictions(frame: pd.DataFrame, path: Path) -> None:
             if not pd.api.types.is_numeric_dtype(column)
         }
         safe = frame.assign(**text).rename(columns=spreadsheet_text)
-        safe.to_csv(partial, index=False, sep="\t" if path.suffix.lower() == ".tsv" else ",")
+        safe.to_csv(partial, index=False, sep=_delimiter(path))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tcri_lightning.algorithms import TCRI, Algorithm
 from tcri_lightning.algorithms.network import apply_in_batches
-from tcri_lightning.algorithms.selection import measure_gap
+from tcri_lightning.algorithms.selection import measure_gap, without_strays
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.files import replacing, write_json
 from tcri_lightning.metrics import Evaluated, score
@@ -44,7 +44,7 @@ def write_record(model: Algorithm, data: MultiEnvDataModule, folder: RunFolder) 
         "format": FORMAT,
         "val": score(val, model.task, data.env_names("val")),
     }
-    if gap := measure_gap(encoded):
+    if gap := measure_gap(without_strays(encoded)):
         record["gap"] = {name: float(value) for name, value in gap._asdict().items()}
     if isinstance(model, TCRI) and model.found_spurious_signal:
         arrays["spurious"] = model.signal(_evaluate(model.specific, data.pages("val")).outputs)

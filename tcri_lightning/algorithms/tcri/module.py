@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from tcri_lightning import functional as F
 from tcri_lightning.algorithms.base import Algorithm, Envs
 from tcri_lightning.algorithms.network import Network, apply_in_batches, evaluating
-from tcri_lightning.algorithms.selection import Candidate, judge, keep_better
+from tcri_lightning.algorithms.selection import Candidate, judge, keep_better, without_strays
 from tcri_lightning.algorithms.tcri import branches, choice
 from tcri_lightning.algorithms.tcri import recipe as recipes
 from tcri_lightning.algorithms.tcri.dependence import dependence, measure_separation
@@ -22,6 +22,7 @@ from tcri_lightning.algorithms.tcri.heads import EnvHeads, VoteTable
 from tcri_lightning.algorithms.tcri.recipe import Heads, Measure, Recipe, Schedule, Settings
 from tcri_lightning.algorithms.tcri.verdict import MAX_COLUMNS, reliance, verdict
 from tcri_lightning.errors import require
+from tcri_lightning.functional.outliers import usual_rows
 from tcri_lightning.types import EnvBatch
 
 
@@ -259,9 +260,9 @@ class TCRI(Algorithm):
     def consider(self, rows: EnvBatch) -> None:
         networks, step = self.networks(), self.global_step
         outputs = dict(zip(networks, rows.x.split(self.task.outputs, 1), strict=True))
-        shared, _ = measure_separation(
-            rows._replace(x=outputs["general"]), self.signal(outputs["specific"])
-        )
+        usual = without_strays(rows)
+        general, specific, *_ = usual.x.split(self.task.outputs, 1)
+        shared, _ = measure_separation(usual._replace(x=general), self.signal(specific))
         scale_free = self.settings["measure"] == "correlation"
         logged: dict[str, float | None] = {"val/dependence": shared}
         for name, network in networks.items():
@@ -274,9 +275,14 @@ class TCRI(Algorithm):
         self.log_values(logged)
 
     def choose(self, y: Tensor, env: Tensor) -> Candidate:
-        best = dict(self.best)
+        usual = usual_rows(torch.cat([kept["outputs"] for kept in self.best.values()], 1), y, env)
+        y, env = y[usual], env[usual]
+        best = {name: kept.copy() for name, kept in self.best.items()}
+        for kept in best.values():
+            kept["outputs"] = kept["outputs"][usual]
         orient = self._orients and "division" not in self.outcome
         name = choice.choose(best, y, env, orient, joint=self.settings["schedule"] == "joint")
+        chosen = self.best[name]
         if name == "specific":
             name, best["general"], best["specific"] = "general", best["specific"], best["general"]
         elif name == "linear":
@@ -290,4 +296,4 @@ class TCRI(Algorithm):
             if x is not None and branch != "linear":
                 relied[branch] = reliance(network, x, columns)
         self.outcome["verdict"]["reliance"] = relied
-        return best[name]
+        return chosen

@@ -18,6 +18,7 @@ from tcri_lightning import functional as F
 from tcri_lightning.algorithms.tcri.choice import Evidence, balance_shifts, weigh
 from tcri_lightning.algorithms.tcri.dependence import SEPARATED, entangled, measure_separation
 from tcri_lightning.functional.directions import centre_within
+from tcri_lightning.functional.outliers import usual_rows
 from tcri_lightning.types import EnvBatch
 
 MAX_CLASSES = 10
@@ -60,6 +61,9 @@ def find_division(
     if classes > MAX_CLASSES or rows.x.shape[1] < 2:
         return None
     search = _Search(rows, classes, curved)
+    usual = usual_rows(search.pooled, search.y, search.env)
+    if not usual.all():
+        search = _Search(EnvBatch(*(part[usual] for part in rows)), classes, curved)
     found = [option for basis in search.bases(columns) for option in search.divisions(basis)]
     found.sort(key=lambda option: option[0])
     return next((division for _, division in found if search.confirms(division)), None)

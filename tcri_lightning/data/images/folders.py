@@ -1,5 +1,7 @@
 """Finding image files."""
 
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from tcri_lightning.data.tables.sheet import Sheet
@@ -10,6 +12,8 @@ from tcri_lightning.seeds import derive
 SUFFIXES = frozenset(
     {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+_SPLIT = re.compile(r"(?i)(train(ing)?|val(id(ation)?)?|crossval|dev|eval|test(ing)?)([-_ ]?set)?")
+Trail = tuple[str, ...]
 
 
 def find_images(path: Path) -> list[Path]:
@@ -19,28 +23,55 @@ def find_images(path: Path) -> list[Path]:
     return [path] if path.suffix.lower() in SUFFIXES else []
 
 
-def scan(root: Path) -> list[tuple[Path, str, str]]:
-    """The path, environment and class of each image in `root/environment/class/`."""
-    found = []
-    for env in filter(Path.is_dir, visible(root)):
-        for image in find_images(env):
-            if len(image.parts) == len(env.parts) + 1:
-                raise UserError(
-                    f"{image} is not in a class folder. The layout is "
-                    "<path>/<environment>/<class>/<image>; for another, give a manifest table."
-                )
-            found.append((image, env.name, image.parts[len(env.parts)]))
-    require(found, f"No images in {root}. The layout is <path>/<environment>/<class>/<image>.")
-    return found
+def scan(root: Path, names: Collection[str] = ()) -> list[tuple[Path, str, str]]:
+    """The path, environment and class of each image in `root/environment/class/`.
+
+    A level of folders that says nothing is passed over: train, val and test, or the same single
+    folder everywhere. `names` are known to be environments or classes.
+    """
+    images = [image for env in filter(Path.is_dir, visible(root)) for image in find_images(env)]
+    require(images, f"No images in {root}. The layout is <path>/<environment>/<class>/<image>.")
+    trails = [image.relative_to(root).parts[:-1] for image in images]
+    levels = {trail: trail for trail in trails}
+    for depth in (0, 1):
+        while idle := _idle_parents(set(levels.values()), depth, names):
+            levels = {
+                key: (*trail[:depth], *trail[depth + 1 :]) if trail[:depth] in idle else trail
+                for key, trail in levels.items()
+            }
+    for image, trail in zip(images, trails, strict=True):
+        require(
+            len(levels[trail]) > 1,
+            f"{image} is not in a class folder. The layout is "
+            "<path>/<environment>/<class>/<image>; for another, give a manifest table.",
+        )
+    pairs = zip(images, trails, strict=True)
+    return [(image, levels[trail][0], levels[trail][1]) for image, trail in pairs]
 
 
-def listed(sheet: Sheet, column: str) -> list[Path]:
-    """The images that a manifest's column names, relative to the manifest's folder."""
-    cells = sheet[column].astype("str").fillna("").str.replace("\\", "/")
-    paths = [
-        Path(sheet.files[at]).parent / cell for at, cell in zip(sheet.file, cells, strict=True)
-    ]
-    problem = "is not a file. Paths are absolute, or relative to the manifest's folder."
+def _idle_parents(trails: set[Trail], depth: int, names: Collection[str]) -> set[Trail]:
+    """The folders at a depth whose subfolders say nothing, and have enough levels below them."""
+    below: dict[Trail, list[Trail]] = {}
+    for trail in trails:
+        below.setdefault(trail[:depth], []).append(trail)
+    single = len({trail[depth : depth + 1] for trail in trails}) == 1
+    return {
+        parent
+        for parent, own in below.items()
+        if all(len(t) > 2 and t[depth] not in names for t in own)
+        and (single or all(_SPLIT.fullmatch(t[depth]) for t in own))
+    }
+
+
+def listed(sheet: Sheet, column: str, root: Path | None = None) -> list[Path]:
+    """The images that a manifest's column names, relative to `root` or the manifest's folder."""
+    cells = sheet.as_typed(column).astype("str").fillna("").str.replace("\\", "/")
+    roots = [root or Path(file).parent for file in sheet.files]
+    paths = [roots[at] / cell for at, cell in zip(sheet.file, cells, strict=True)]
+    problem = (
+        f"is not a file. Paths are absolute, or relative to {roots[0]}. If the images lie in "
+        "another folder, name it as image_root."
+    )
     sheet.refuse(column, [not path.is_file() for path in paths], problem)
     return paths
 

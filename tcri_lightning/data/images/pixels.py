@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tcri_lightning.data.images.bands import Ranges, layout, read_bands
 from tcri_lightning.data.rows import LazyInputs
 from tcri_lightning.errors import UserError, import_extra
 
 Augmentation = Literal["crop", "flip", "colour"]
 MAX_PIXELS = 80_000_000
+MAX_LISTED = 200
 
 
 @contextmanager
@@ -27,19 +29,42 @@ def opened(path: Path) -> Iterator[Any]:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             yield image
     except (OSError, ValueError, SyntaxError, EOFError, pil.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {error}. Replace or remove it.") from error
+        raise UserError(f"Cannot read the image {path}: {error}.") from error
 
 
-def check_images(paths: Sequence[Path]) -> None:
-    """Decode every image as cheaply as its format allows, so that none fails in mid-run."""
+def find_damaged(
+    paths: Sequence[Path], bands: Ranges | None, strict: bool = False
+) -> dict[Path, str]:
+    """Decode every image as cheaply as its format allows, and say what is wrong with any.
 
-    def check(path: Path) -> None:
-        with opened(path) as image:
-            image.draft(None, (8, 8))
-            image.load()
+    If `strict`, a TIFF that is more than a picture is wrong among pictures.
+    """
+
+    def check(path: Path) -> str | None:
+        try:
+            if bands:
+                read_bands(path, bands)
+            elif strict and not (found := layout(path)).picture:
+                return f"The image {path} has {found.bands} band(s) of data, unlike the others."
+            else:
+                with opened(path) as image:
+                    image.draft(None, (8, 8))
+                    image.load()
+        except UserError as error:
+            return str(error)
+        return None
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(check, paths))
+        problems = zip(paths, pool.map(check, paths), strict=True)
+        return {path: problem for path, problem in problems if problem}
+
+
+def refuse_damaged(damaged: dict[Path, str], remedy: str = "Replace or remove them.") -> None:
+    """List all damaged images at once, if there are any."""
+    if damaged:
+        lines = list(damaged.values())[:MAX_LISTED]
+        count = f"{len(damaged):,} image(s) cannot be used."
+        raise UserError("\n".join([f"{count} {remedy}", *lines]))
 
 
 def read_image(path: Path) -> Tensor:
@@ -62,9 +87,15 @@ def read_image(path: Path) -> Tensor:
 class ImageInputs(LazyInputs):
     """Image files, stretched to a square. Only training batches are augmented."""
 
-    def __init__(self, paths: Sequence[Path], size: int, augment: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        size: int,
+        bands: Ranges | None = None,
+        augment: Sequence[str] = (),
+    ) -> None:
         v2 = import_extra("torchvision.transforms.v2", "images")
-        self.paths = paths
+        self.paths, self.bands = paths, bands
         self.resize = v2.Resize((size, size))
         steps = [v2.RandomResizedCrop(size, scale=(0.7, 1.0)) if "crop" in augment else self.resize]
         steps += [v2.RandomHorizontalFlip()] * ("flip" in augment)
@@ -78,5 +109,7 @@ class ImageInputs(LazyInputs):
                 if seeds is not None:
                     torch.default_generator.manual_seed(int(seeds[place]))
                 transform = self.resize if seeds is None else self.augment
-                images.append(transform(read_image(self.paths[row])))
+                path = self.paths[row]
+                image = read_bands(path, self.bands) if self.bands else read_image(path)
+                images.append(transform(image))
         return torch.stack(images)

@@ -1,6 +1,7 @@
 """The numeric half of a table's preprocessing, as a module that can be exported."""
 
 import math
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ class _Input(NamedTuple):
     wave: float = 0.0
     """If 1, the input is the sine of the scaled value."""
     fill: float = 0.0
+    squash: float = 0.0
+    """If above 0, the input is this multiple of the scaled value's signed logarithm."""
 
 
 def _inputs(source: int, column: Column) -> list[_Input]:
@@ -31,6 +34,9 @@ def _inputs(source: int, column: Column) -> list[_Input]:
     if column["kind"] != "category":
         low, high = column.get("span", (-math.inf, math.inf))
         made.append(_Input(source, column["mean"], column["scale"], low, high))
+    if "tail" in column:
+        centre, width, gain = column["tail"]
+        made.append(_Input(source, centre, width, squash=gain))
     for period in column.get("periods", []):
         made += [_Input(source, at, period / math.tau, wave=1.0) for at in (0.0, period / 4)]
     for index, level in enumerate(column.get("levels", [])):
@@ -48,6 +54,8 @@ class Encoder(nn.Module):
 
     source: Tensor
     table: Tensor
+    reach: Tensor
+    codes: Tensor
 
     def __init__(self, columns: list[Column]) -> None:
         super().__init__()
@@ -59,16 +67,27 @@ class Encoder(nn.Module):
         )
         self.names = [columns[made.source]["name"] for made in inputs]
         self.waves = any(made.wave for made in inputs)
+        self.tails = any(made.squash for made in inputs)
         self.register_buffer("source", torch.tensor([made.source for made in inputs]))
         table = torch.tensor([made[1:] for made in inputs], dtype=raw_dtype(columns))
         self.register_buffer("table", table.T.contiguous())
+        # For exported models, whose callers have not screened their rows.
+        reach = [column.get("reach", (-math.inf, math.inf)) for column in columns]
+        self.register_buffer("reach", torch.tensor(reach, dtype=table.dtype).T.contiguous())
+        codes = zip_longest(*(column.get("codes", []) for column in columns), fillvalue=math.nan)
+        self.register_buffer("codes", torch.tensor(list(codes), dtype=table.dtype))
 
     def forward(self, raw: Tensor) -> Tensor:
-        shift, scale, low, high, level, wave, fill = self.table.unbind()
-        x = raw.index_select(1, self.source)
+        shift, scale, low, high, level, wave, fill, squash = self.table.unbind()
+        absent = (raw < self.reach[0]) | (raw > self.reach[1])
+        for code in self.codes.unbind() if len(self.codes) else ():
+            absent = absent | (raw == code)
+        x = torch.where(absent, torch.nan, raw).index_select(1, self.source)
         made = (torch.minimum(torch.maximum(x, low), high) - shift) / scale
         if self.waves:
             made = torch.where(wave > 0, made.sin(), made)
+        if self.tails:
+            made = torch.where(squash > 0, squash * made.sign() * made.abs().log1p(), made)
         made = torch.where(level.isnan(), made, (x == level).to(x.dtype))
         return torch.where(x.isnan(), fill, made).float()
 

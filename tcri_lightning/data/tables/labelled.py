@@ -1,34 +1,120 @@
-"""A table's environments, targets and groups."""
+"""A table's environments and targets."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from tcri_lightning.data.tables import cells
+from tcri_lightning.data.tables import amounts, cells
+from tcri_lightning.data.tables.codes import find_codes
+from tcri_lightning.data.tables.formats import unpacked
 from tcri_lightning.data.tables.sheet import Array, Sheet
 from tcri_lightning.errors import listing, require
-from tcri_lightning.types import Label
+from tcri_lightning.types import Label, Spec
 
 TaskName = Literal["regression", "classification"]
 MAX_NUMBERED_CLASSES = 10
 TOTALS = r"(?i)((.+ )?(sub)?totals?|sum|summe|gesamt|average|mean|all|overall):?"
 
 
-def labelled_rows(sheet: Sheet, target: str, env: str | None, notes: list[str]) -> Sheet:
-    """Drop rows of totals and rows without a target, with a note for each kind."""
+class Target(TypedDict):
+    """How the target column was read in training. The fields are those of `Column`."""
+
+    unit: NotRequired[str]
+    codes: NotRequired[list[float]]
+    range: NotRequired[list[float]]
+
+
+class Labelled(NamedTuple):
+    """The rows that have a target.
+
+    Attributes:
+        env: Each row's index into `names`.
+        training: The numbers of the rows in training environments.
+        y: Each row's number, or its index into `labels`.
+    """
+
+    sheet: Sheet
+    env: Array
+    names: list[str]
+    training: Array
+    y: Tensor
+    labels: list[Label] | None
+    target: Target
+
+
+def read_labelled(
+    sheet: Sheet,
+    target: str,
+    env: str | None,
+    task: TaskName | None,
+    trained: Spec | None,
+    training_names: Callable[[list[str]], list[str]],
+    notes: list[str],
+) -> Labelled:
+    """Find each row's environment and target. Rows that are dropped get a note for each kind."""
+
+    def locate(sheet: Sheet) -> tuple[Array, list[str], Array]:
+        codes, names = environments(sheet, env)
+        wanted = [names.index(name) for name in training_names(names)]
+        return codes, names, np.flatnonzero(np.isin(codes, wanted))
+
+    def drop(sheet: Sheet, marked: Array, note: str) -> Sheet:
+        require(not marked.all(), f"No row has a value in the column {target!r}.")
+        if marked.any():
+            notes.append(f"Dropped {marked.sum():,} row(s) {note}.")
+        return sheet.without(marked)
+
+    sheet = sheet.without(_blank(sheet, target))
     totals = _totals(sheet, target, env)
-    if totals.any():
-        places = listing(map(sheet.where, np.flatnonzero(totals).tolist()), 3)
-        notes.append(f"Dropped {totals.sum():,} row(s) of totals: {places}.")
-    unlabelled = cells.present(sheet[target]).isna().to_numpy() & ~totals
-    if unlabelled.any():
-        notes.append(f"Dropped {unlabelled.sum():,} row(s) with no {target}.")
-    require(not (totals | unlabelled).all(), f"No row has a value in the column {target!r}.")
-    return sheet.without(totals | unlabelled)
+    sheet = drop(sheet, totals, f"of totals: {sheet.places(totals)}")
+    sheet = drop(sheet, np.asarray(sheet[target].isna()), f"with no {target}")
+    codes, names, training = locate(sheet)
+    coded, read = _coded(sheet, target, training, trained)
+    if coded.any():
+        written = listing(cells.labels(sheet[target][coded].drop_duplicates()), 5)
+        sheet = drop(sheet, coded, f"with no {target}, which is written as {written}")
+        codes, names, training = locate(sheet)
+    task = trained["task"] if trained else task or infer_task(sheet, target, training)
+    if task == "classification":
+        return Labelled(sheet, codes, names, training, *_classes(sheet, target, training), read)
+    values, unit = amounts.numbers(sheet, target, read.get("unit"))
+    if unit:
+        read["unit"] = unit
+    return Labelled(sheet, codes, names, training, torch.tensor(values), None, read)
+
+
+def _blank(sheet: Sheet, target: str) -> Array:
+    blank = np.array(sheet[target].isna())
+    for column in sheet.columns.values() if blank.any() else ():
+        blank &= np.asarray(column.isna())
+    return np.zeros_like(blank) if blank.all() else blank
+
+
+def _coded(
+    sheet: Sheet, target: str, training: Array, trained: Spec | None
+) -> tuple[Array, Target]:
+    """The rows whose target is a lone mark or a code for missing."""
+    read: Target = trained["inputs"].get("target", {}).copy() if trained else {}
+    marks = cells.lone_marks(sheet, target)
+    if sheet.form.missing is not None or (trained and not trained["inputs"].get("target")):
+        return np.zeros_like(marks), read
+    values = amounts.parse(sheet, target).values
+    if trained:
+        marks = marks & ~np.asarray(sheet[target].isin(trained["classes"]))
+    else:
+        read["codes"] = find_codes(values[training])
+        usual = values[training][np.isfinite(values[training])]
+        usual = usual[~np.isin(usual, read["codes"])]
+        if len(usual) and usual.min() < usual.max():
+            read["range"] = [float(usual.min()), float(usual.max())]
+        marks = np.asarray(cells.present_labels(sheet, target, training).isna())
+    codes = [*read["codes"], *(find_codes(values, read["range"]) if "range" in read else [])]
+    return marks | np.isin(values, codes), read
 
 
 def _totals(sheet: Sheet, target: str, env: str | None) -> Array:
@@ -42,7 +128,7 @@ def _totals(sheet: Sheet, target: str, env: str | None) -> Array:
     if env is not None and sheet[env].dtype == "str":
         counts = sheet[env][sheet[env].str.fullmatch(TOTALS)].value_counts()
         found |= sheet[env].isin(counts.index[counts <= len(sheet.files)]).to_numpy()
-    values = cells.maybe_numbers(sheet[target])
+    values = amounts.parse(sheet, target).values
     for end in np.flatnonzero(last):
         above = values[:end][sheet.file[:end] == sheet.file[end]]
         above = above[np.isfinite(above)]
@@ -54,48 +140,55 @@ def _totals(sheet: Sheet, target: str, env: str | None) -> Array:
 def environments(sheet: Sheet, env: str | None) -> tuple[Array, list[str]]:
     """Each row's index into the environments' names. Without a column, these name the files."""
     if env is None:
-        paths = [Path(file) for file in sheet.files]
+        paths = [unpacked(Path(file)) for file in sheet.files]
         for names in ([p.stem for p in paths], [p.parent.name for p in paths], sheet.files):
             if len(set(names)) == len(names):
                 break
         return sheet.file, names
-    # NA may well be North America.
-    missing = cells.present(sheet[env]).isna() & (sheet[env] != "NA")
-    sheet.refuse(env, missing, "names no environment. Fill it in or remove the row.")
-    return cells.distinct_labels(sheet, env, sheet[env])
+    column, typed = sheet[env], sheet.as_typed(env)
+    if typed.dtype == "str":
+        column = column.mask(typed == "NA", "NA")  # It may well be North America.
+    sheet.refuse(
+        env,
+        column.isna(),
+        "names no environment. Fill it in or remove the row. If it stands on a record's first row "
+        "only, name the records' column as the group.",
+    )
+    codes, names = cells.distinct_labels(column)
+    usual = cells.usual_spellings(codes, names, np.arange(len(codes)))[codes]
+    if (twins := usual != codes).any():
+        problem = f"differs from {names[usual[twins][0]]!r} only in case or spacing."
+        sheet.refuse(env, twins, f"{problem} Spell them alike.")
+    return codes, names
 
 
-def group_codes(sheet: Sheet, group: str) -> Tensor:
-    """A number for each row's group."""
-    named = cells.categories(sheet[group])
-    sheet.refuse(group, named.isna(), "names no group. Fill it in or remove the row.")
-    return torch.from_numpy(named.factorize()[0])
-
-
-def infer_task(target: pd.Series) -> TaskName:
+def infer_task(sheet: Sheet, target: str, training: Array) -> TaskName:
     """Classes are text, two values, or up to ten whole numbers that count from 0 or 1."""
-    values = cells.maybe_numbers(target)
-    if np.isnan(values).mean() >= 0.5:
+    if not amounts.are_numbers(sheet, target, training):
         return "classification"
-    levels = np.unique(values[np.isfinite(values)])
+    values = amounts.numbers(sheet, target)[0]
+    levels, counts = np.unique(values[training], return_counts=True)
+    odd = counts == 1
+    if odd.sum() == 1 and len(levels) > 2 and counts[~odd].min() >= 10:
+        sheet.refuse(
+            target,
+            (values == levels[odd]) & (_are_classes(levels[~odd]) != _are_classes(levels)),
+            "is the only cell that is not one of the classes. Correct it, or set task.",
+        )
+    return "classification" if _are_classes(levels) else "regression"
+
+
+def _are_classes(levels: Array) -> bool:
     counted = len(levels) <= MAX_NUMBERED_CLASSES and levels[0] in (0, 1)
-    numbered = counted and (np.diff(levels) == 1).all()
-    return "classification" if len(levels) == 2 or numbered else "regression"
+    return len(levels) == 2 or bool(counted and (np.diff(levels) == 1).all())
 
 
-def targets(
-    sheet: Sheet, target: str, task: TaskName | None, training: Array
-) -> tuple[Tensor, list[Label] | None]:
-    """Each row's number, or its index into the labels. The `training` rows show the task."""
-    column = sheet[target]
-    if task is None and np.isfinite(cells.maybe_numbers(column[training])).mean() > 0.5:
-        cells.numbers(sheet, target)
-    if (task or infer_task(column[training])) == "regression":
-        return torch.tensor(cells.numbers(sheet, target)), None
-    codes, names = cells.distinct_labels(sheet, target, column)
-    seen = pd.Series(names)[np.unique(codes[training])]
+def _classes(sheet: Sheet, target: str, training: Array) -> tuple[Tensor, list[Label]]:
+    """Each row's index into the labels. Spellings that differ in case are one class."""
+    codes, names = cells.distinct_labels(sheet[target])
+    codes = cells.usual_spellings(codes, names, training)[codes]
     whole = pd.Series(names).str.fullmatch(r"0|-?[1-9]\d{0,17}")
-    as_numbers = whole[seen.index].all()
+    as_numbers = whole[np.unique(codes[training])].all()
     found: list[Label] = [int(n) if as_numbers and whole[at] else n for at, n in enumerate(names)]
     return torch.from_numpy(codes), found
 

@@ -1,0 +1,54 @@
+"""Numbers that stand for a missing value, such as -999."""
+
+import numpy as np
+
+from tcri_lightning.data.tables.sheet import Array
+
+_NINES = [10.0**digits - less for digits in range(2, 13) for less in (1, 2, 3)]
+_OTHERS = [float(digit * count) for digit in "678" for count in range(2, 7)]
+_DECIMALS = [float(f"{'9' * count}.{end}") for count in range(3, 7) for end in ("9", "99", "999")]
+_UNSIGNED = [*_NINES, *_OTHERS, *_DECIMALS, 99.9]
+USUAL = np.array([*_UNSIGNED, *(-code for code in _UNSIGNED), -999.25, -99.99, -9, -8, -7])
+MIN_REPEATS = 4
+MIN_DISTINCT = 10
+
+
+def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
+    """The values that are codes and not measurements.
+
+    A code lies far from the rest of its column. It is either a usual one, or a whole number that
+    occurs far more often than the others do.
+
+    Args:
+        values: One column. NaN is ignored.
+        known: The lowest and highest values of training rows, if these rows are new.
+    """
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    usual = np.isin(distinct, USUAL)
+    found: list[float] = []
+    often = max(MIN_REPEATS, 3 * np.median(counts) + 1) if len(counts) else 0
+    if (~usual).sum() > MIN_DISTINCT:
+        rest, times = distinct[~usual], counts[~usual]
+        for end, others in ((0, rest[1:]), (-1, rest[:-1])):
+            repeated = times[end] >= often and rest[end] % 1 == 0 and rest[end] != 0
+            low, high = _bounds(others, known)
+            if repeated and max(low - rest[end], rest[end] - high) > 2 * (high - low):
+                found.append(float(rest[end]))
+    rest = distinct[~usual & ~np.isin(distinct, found)]
+    if usual.any() and (known or len(rest) > 1):
+        low, high = _bounds(rest, known)
+        for code, times in zip(distinct[usual].tolist(), counts[usual], strict=True):
+            # The longer a code and the more it repeats, the less likely it is to be measured.
+            share = 1 if abs(code) < 999 else 0.1 if times >= often else 0.5
+            far = max(low - code, code - high) > share * (high - low)
+            # In a column of amounts, a negative number is out of place however near it is.
+            if far or (code <= -99 and low >= 0):
+                found.append(code)
+    return sorted(found)
+
+
+def _bounds(distinct: Array, known: list[float] | None) -> tuple[float, float]:
+    """The range of sorted values, without an outermost one that might be a slip."""
+    inner = distinct[1:-1] if len(distinct) > 100 else distinct
+    ends = [*inner[:1], *inner[-1:], *(known or [])]
+    return min(ends), max(ends)

@@ -1,0 +1,90 @@
+"""Telling a stray value, such as a slip of the keyboard, from an honest heavy tail."""
+
+import math
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+FEW = 3
+MIN_VALUES = 20
+MAX_RATIO = 20.0
+GROUP_SHARE = 0.02
+GROUP_RATIO = 100.0
+
+
+def usual_range(values: Tensor, few: int = FEW) -> tuple[float, float]:
+    """The interval outside which a value is a stray, among these values or later ones.
+
+    Values are ranked by their distance from the median. The farthest `few` are strays if they are
+    several times as far as the next: twice under a normal tail, and up to 20 times under a heavy
+    one. As many as 2% are, if they are 100 times as far. The interval reaches that same multiple of
+    the farthest honest value.
+    """
+    values = values.double()
+    centre = float(values.median())
+    distances = (values - centre).abs()
+    distances = distances[distances > 0]
+    if not len(distances):
+        return -math.inf, math.inf
+    few = min(few, len(distances) // 4)
+    far = distances.topk(max(few, int(GROUP_SHARE * len(distances))) + 1).values
+    ratio = _jump(distances, float(far[few]), few)
+    # Among counts and codes, a few steps further is never far.
+    slack = 3 * float(distances.min())
+    needed = torch.where(torch.arange(len(far) - 1) < few, ratio, GROUP_RATIO)
+    jumps = (far[:-1] > torch.maximum(needed * far[1:], far[1:] + slack)).nonzero()
+    honest = float(far[int(jumps.max()) + 1 if len(jumps) else 0])
+    reach = max(ratio * honest, honest + slack)
+    return centre - reach, centre + reach
+
+
+def _jump(distances: Tensor, tail: float, beyond: int) -> float:
+    """The ratio of two neighbours in the tail that would be a surprise.
+
+    Distances grow like a power of a normal's: 1 for a normal, about 3 for incomes. It is read from
+    the bulk and from `tail`, which has `beyond` values past it.
+    """
+    count = len(distances)
+    if count < MIN_VALUES:
+        return MAX_RATIO
+    share = 0.75 if count >= 100 else 0.5
+    bulk = float(distances.kthvalue(int(share * count)).values)
+    normal = [NormalDist().inv_cdf((1 + p) / 2) for p in (share, 1 - (beyond + 1) / (count + 1))]
+    power = min(3.0, max(1.0, math.log(tail / bulk) / math.log(normal[1] / normal[0])))
+    return min(MAX_RATIO, math.pow(2 + 40 / count, power**2))
+
+
+def outside(values: Tensor, limits: tuple[float, float] | list[float]) -> Tensor:
+    """Which values lie beyond an interval. NaN does not."""
+    return (values < limits[0]) | (values > limits[1])
+
+
+def isolated(values: Tensor, limits: tuple[float, float] | list[float]) -> Tensor:
+    """Which of a new environment's values are beyond training's limits, and strays in it too.
+
+    An environment that is wider or shifted as a whole has none.
+    """
+    found = outside(values, limits)
+    if found.any():
+        known = values[~values.isnan()]
+        found &= outside(values, usual_range(known, max(FEW, len(known) // 10)))
+    return found
+
+
+def usual_rows(outputs: Tensor, y: Tensor, env: Tensor) -> Tensor:
+    """Which rows have no stray error in any of the predictions (rows, predictors) of a number.
+
+    One such row would outweigh all others in a mean squared error. Classes have none.
+    """
+    usual = torch.ones_like(env, dtype=torch.bool)
+    if not y.is_floating_point():
+        return usual
+    for errors in (outputs - y[:, None]).T:
+        sizes = errors.abs()
+        capped = sizes.clamp_max(sizes.kthvalue(math.ceil(0.9 * len(y))).values)
+        typical = (env.bincount(capped) + capped.mean()) / (env.bincount() + 1)
+        scaled = errors / typical[env].clamp_min(1e-12)
+        usual &= ~outside(scaled, usual_range(scaled))
+    # An environment keeps its rows if it would lose them all.
+    return usual | (env.bincount(usual.double()) == 0)[env]

@@ -1,0 +1,42 @@
+"""Bringing what an earlier release stored up to the current format."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from tcri_lightning.errors import require
+from tcri_lightning.types import FORMAT, FORMULA_ERRORS, MISSING
+
+
+def check_format(version: object, source: object) -> None:
+    """Refuse a file that a later release wrote."""
+    require(
+        version in range(1, FORMAT + 1),
+        f"{source} has format {version}, and this release reads formats up to {FORMAT}. It is "
+        "from a newer release: upgrade tcri-lightning.",
+    )
+
+
+def _from_1(saved: dict[str, Any]) -> None:
+    """Such a model learned from codes and far values as numbers, so it still gets them."""
+    spec = saved["spec"]
+    spec |= {"screened": False, "target_limits": [], "migrated": True}
+    if spec["inputs"]["kind"] == "table":
+        levels = {level for c in spec["inputs"]["columns"] for level in c.get("levels", [])}
+        errors = [error for error in FORMULA_ERRORS if error.lower() not in levels]
+        spec["inputs"] |= {"missing": [*MISSING, *errors], "group": None, "filled": []}
+        for column in spec["inputs"]["columns"]:
+            column["closed"] = False
+
+
+_STEPS: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_1}
+
+
+def migrate(checkpoint: dict[str, Any], source: object = "The checkpoint") -> None:
+    """Change a checkpoint of any earlier format into one of the current format."""
+    saved = checkpoint["tcri"] = copy.copy(checkpoint["tcri"])
+    check_format(saved["format"], source)
+    for version in range(saved["format"], FORMAT):
+        saved["spec"] = copy.deepcopy(saved["spec"])
+        _STEPS[version](saved)
+        saved["format"] = version + 1

@@ -22,13 +22,17 @@ def usual_range(values: Tensor, few: int = FEW) -> tuple[float, float]:
     the farthest honest value.
     """
     values = values.double()
-    centre = float(values.median())
+    centre = float(_sample(values).median())
     distances = (values - centre).abs()
-    distances = distances[distances > 0]
-    if not len(distances):
+    count = int(distances.count_nonzero())
+    if not count:
         return -math.inf, math.inf
-    few = min(few, len(distances) // 4)
-    far = distances.topk(max(few, int(GROUP_SHARE * len(distances))) + 1).values
+    if count < len(distances):
+        distances = distances[distances > 0]
+    few = min(few, count // 4)
+    # A group of strays would put the farthest value at least this far beyond the bulk.
+    grouped = distances.max() > GROUP_RATIO * _sample(distances).median()
+    far = distances.topk(max(few, int(GROUP_SHARE * count) if grouped else 0) + 1).values
     ratio = _jump(distances, float(far[few]), few)
     # Among counts and codes, a few steps further is never far.
     slack = 3 * float(distances.min())
@@ -37,6 +41,11 @@ def usual_range(values: Tensor, few: int = FEW) -> tuple[float, float]:
     honest = float(far[int(jumps.max()) + 1 if len(jumps) else 0])
     reach = max(ratio * honest, honest + slack)
     return centre - reach, centre + reach
+
+
+def _sample(values: Tensor) -> Tensor:
+    """Enough values for a quantile."""
+    return values[:: len(values) // 10_000 + 1]
 
 
 def _jump(distances: Tensor, tail: float, beyond: int) -> float:
@@ -49,7 +58,8 @@ def _jump(distances: Tensor, tail: float, beyond: int) -> float:
     if count < MIN_VALUES:
         return MAX_RATIO
     share = 0.75 if count >= 100 else 0.5
-    bulk = float(distances.kthvalue(int(share * count)).values)
+    sample = _sample(distances)
+    bulk = float(sample.kthvalue(int(share * len(sample))).values)
     normal = [NormalDist().inv_cdf((1 + p) / 2) for p in (share, 1 - (beyond + 1) / (count + 1))]
     power = min(3.0, max(1.0, math.log(tail / bulk) / math.log(normal[1] / normal[0])))
     return min(MAX_RATIO, math.pow(2 + 40 / count, power**2))

@@ -23,10 +23,15 @@ def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
         values: One column. NaN is ignored.
         known: The lowest and highest values of training rows, if these rows are new.
     """
-    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    usual = np.isin(distinct, USUAL)
+    values = values[~np.isnan(values)]
     found: list[float] = []
-    often = max(MIN_REPEATS, 3 * np.median(counts) + 1) if len(counts) else 0
+    if not len(values) or (len(values) > 10_000 and _has_plain_ends(values)):
+        return found
+    distinct, counts = np.unique(values, return_counts=True)
+    usual = np.zeros(len(distinct), dtype=bool)
+    near = np.searchsorted(distinct, USUAL).clip(max=len(distinct) - 1)
+    usual[near[distinct[near] == USUAL]] = True
+    often = max(MIN_REPEATS, 3 * np.median(counts[:: len(counts) // 1000 + 1]) + 1)
     if (~usual).sum() > MIN_DISTINCT:
         rest, times = distinct[~usual], counts[~usual]
         for end, others in ((0, rest[1:]), (-1, rest[:-1])):
@@ -34,8 +39,10 @@ def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
             low, high = _bounds(others, known)
             if repeated and max(low - rest[end], rest[end] - high) > 2 * (high - low):
                 found.append(float(rest[end]))
+    if not usual.any():
+        return sorted(found)
     rest = distinct[~usual & ~np.isin(distinct, found)]
-    if usual.any() and (known or len(rest) > 1):
+    if known or len(rest) > 1:
         low, high = _bounds(rest, known)
         for code, times in zip(distinct[usual].tolist(), counts[usual], strict=True):
             # The longer a code and the more it repeats, the less likely it is to be measured.
@@ -45,6 +52,15 @@ def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
             if far or (code <= -99 and low >= 0):
                 found.append(code)
     return sorted(found)
+
+
+def _has_plain_ends(values: Array) -> bool:
+    """Whether the extremes are fractions that lie near the bulk, so that no code can be far."""
+    low, high = np.quantile(values[:: len(values) // 1000], [0.25, 0.75])
+    ends = np.array([values.min(), values.max()])
+    return bool(
+        (ends % 1).all() and not np.isin(ends, USUAL).any() and np.ptp(ends) < 20 * (high - low)
+    )
 
 
 def _bounds(distinct: Array, known: list[float] | None) -> tuple[float, float]:

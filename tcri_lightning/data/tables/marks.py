@@ -62,11 +62,12 @@ def settle(text: pd.Series, given: str | None, usual: str | None) -> Settled:
         given: The user's decimal mark, for a column that shows none.
         usual: The decimal mark of the file's other columns.
     """
-    votes = _votes(text)
     unclear, problem = np.zeros(len(text), dtype=bool), ""
+    if not text.str.contains(rf"[.,]\d|\d[{_SPACES}]\d").any():
+        return Settled(text, unclear)
     mark = shown_mark(text)
     if mark:
-        unclear = votes[_OTHER[mark]]
+        unclear = _votes(text)[_OTHER[mark]]
         problem = f"has another decimal mark than the {mark!r} of its column. Write them alike."
     elif (doubtful := np.asarray(text.str.fullmatch(_DOUBTFUL))).any():
         mark = given or _likely(text, doubtful, usual)

@@ -1,5 +1,6 @@
 """Reading files, as people save them, into one `Sheet`."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -95,14 +96,14 @@ def _sheet(grid: Grid, file: str, form: Format, verbatim: set[str]) -> Sheet:
 def _add(sheet: Sheet, key: str, cells: pd.Series, verbatim: bool) -> None:
     """Put a column into a sheet, with missing cells as NA and numbers written plainly."""
     words = sheet.form.missing_words
-    codes = pd.to_numeric(pd.Series(words), errors="coerce").dropna()
+    codes = [float(word) for word in words if re.fullmatch(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", word)]
     stored = _stored_numbers(cells)
     if cells.dtype == object and infer_dtype(cells) in ("integer", "floating"):
         cells = cells.infer_objects()
     if is_datetime64_any_dtype(cells) or (is_numeric_dtype(cells) and not is_bool_dtype(cells)):
         if verbatim:
             sheet.typed[key] = cells
-        sheet.columns[key] = cells.mask(cells.isin(codes)) if len(codes) else cells
+        sheet.columns[key] = cells.mask(cells.isin(codes)) if codes else cells
         return
     text = cells.astype("str").str.strip()
     if verbatim:
@@ -111,7 +112,7 @@ def _add(sheet: Sheet, key: str, cells: pd.Series, verbatim: bool) -> None:
     text = text.str.replace("^\N{MINUS SIGN}", "-", regex=True)
     settled = marks.settle(text.mask(stored), sheet.form.decimal, sheet.marks[0])
     text = settled.text.mask(stored, text)
-    if len(codes):
+    if codes:
         text = text.mask(pd.to_numeric(text, errors="coerce").isin(codes))
     sheet.columns[key] = text
     if doubt := sheet.complaint(key, settled.unclear, settled.problem):

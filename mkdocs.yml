@@ -3,6 +3,8 @@ theme: readthedocs
 nav:
   - index.md
   - data.md
+  - python.md
+  - lightning.md
   - methods.md
   - choosing.md
   - runs.md

@@ -15,7 +15,7 @@ import pandas as pd
 from tcri_lightning.datamodules import Table
 
 from tcri_lightning.algorithms import ERM
-from tcri_lightning.cli.console import quiet_lightning
+from tcri_lightning.api.trainers import quiet_lightning
 
 COLUMNS = 50
 ROWS = (100, 100_000, 1_000_000)

@@ -11,8 +11,7 @@ from joblib import Parallel, delayed
 from tcri_lightning.datamodules import MultiEnvDataModule
 
 from tcri_lightning.algorithms import IRM, Algorithm
-from tcri_lightning.cli.console import quiet_lightning
-from tcri_lightning.cli.lightning_cli import DEFAULT_STEPS
+from tcri_lightning.api.trainers import DEFAULT_STEPS, quiet_lightning
 
 T = TypeVar("T")
 TUNED_IRM = partial(IRM, penalty_weight=1e4, estimator="squared")

@@ -30,7 +30,7 @@ from torch.utils.data import TensorDataset
 
 from tcri_lightning import functional
 from tcri_lightning.algorithms import ERM, IRM, TCRI, Algorithm
-from tcri_lightning.cli.console import Progress, quiet_lightning
+from tcri_lightning.api.trainers import Progress, quiet_lightning
 from tcri_lightning.runs import Board, SaveRun
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,16 +1,17 @@
 """The user's own tensors, arrays or Datasets."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
 
+from tcri_lightning.core.tasks import kind_of, task_of
+from tcri_lightning.data.datasets import read_rows
 from tcri_lightning.data.module import MultiEnvDataModule
-from tcri_lightning.data.rows import DatasetInputs, LazyInputs, Rows
-from tcri_lightning.errors import UserError, listing, require
+from tcri_lightning.data.rows import Rows
+from tcri_lightning.errors import listing, require
 from tcri_lightning.functional.outliers import outside, usual_range
 
 MAX_SCREENED = 5_000
@@ -20,11 +21,15 @@ class FromDatasets(MultiEnvDataModule):
     """Environments that are already in Python.
 
     Args:
-        envs: By name, an `(x, y)` pair of tensors or arrays, or a map-style Dataset of `(x, y)`
-            items. A Dataset is read through once for its targets, and its transforms apply in
-            validation too.
+        envs: By name, an `(x, y)` pair of tensors or arrays, or a map-style Dataset. `x` may be a
+            dict of tensors. A Dataset's samples are `(x, y)` pairs, or dicts with the target under
+            y, label or target. It is read through once for its targets.
         task: By default, regression for floating-point targets and classification for others.
-            Floating-point targets that are all 0 or 1 are classes.
+            Floating-point targets that are all 0 or 1 are classes. A row may have several targets.
+        val_envs: Your own validation rows, in the form of `envs`. Without them, a share of each
+            training environment is kept back, and its transforms apply in validation too.
+        collate_fn: Turns a list of samples into a batch of the same form. By default they are
+            stacked, and sequences of uneven length end in zeros.
 
     Examples:
         >>> sites = {name: (torch.randn(50, 3), torch.randn(50)) for name in "abc"}
@@ -36,37 +41,58 @@ class FromDatasets(MultiEnvDataModule):
         self,
         envs: Mapping[str, Any],
         task: Literal["regression", "classification"] | None = None,
+        val_envs: Mapping[str, Any] | None = None,
+        collate_fn: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require(task in (None, "regression", "classification"), f"There is no task {task!r}.")
         self.envs, self.task = {str(name): env for name, env in envs.items()}, task
+        self.val_envs = {str(name): env for name, env in (val_envs or {}).items()}
+        self.collate_fn = collate_fn
+        self._regression = self._uniform = False
 
     def load(self) -> dict[str, Rows]:
-        read = {name: _read(name, source) for name, source in self.envs.items()}
-        shapes = {
-            name: list(rows.inputs(torch.tensor([0])).shape[1:]) for name, rows in read.items()
-        }
+        read = {name: read_rows(name, env, self.collate_fn) for name, env in self.envs.items()}
+        training = self.training_names(list(read))
+        examples = {name: rows.inputs(torch.tensor([0])) for name, rows in read.items()}
+        shapes = {name: list(x.shape[1:]) for name, x in examples.items() if isinstance(x, Tensor)}
+        uneven = any(getattr(rows.x, "uneven", False) for rows in read.values())
+        self._uniform = bool(shapes) and not uneven
         require(
-            len(set(map(str, shapes.values()))) <= 1,
+            not self._uniform or len(set(map(str, shapes.values()))) == 1,
             f"Environments have inputs of different shapes: {listing(shapes.items())}.",
         )
-        training = self.training_names(list(read))
+        widths = {name: rows.y[0].numel() for name, rows in read.items()}
+        require(
+            len(set(widths.values())) == 1,
+            f"Environments have different numbers of targets: {listing(widths.items())}.",
+        )
         if self.screened:
             read |= self._without_strays({name: read[name] for name in training})
-        y = torch.cat([read[name].y for name in training] or [torch.empty(0)])
-        classes = not y.is_floating_point() or ((y == 0) | (y == 1)).all()
-        task = self.trained["task"] if self.trained else self.task
-        if task == "regression" or (task is None and not classes):
-            return {name: Rows(rows.x, rows.y.double()) for name, rows in read.items()}
-        for name, rows in read.items():
-            require((rows.y == rows.y.long()).all(), f"Classes in {name!r} are not whole numbers.")
-        return {name: Rows(rows.x, rows.y.long()) for name, rows in read.items()}
+        if self.trained:
+            self._regression = task_of(self.trained).regression
+        elif self.task:
+            self._regression = self.task == "regression"
+        else:
+            y = torch.cat([read[name].y for name in training])
+            self._regression = kind_of(y).regression and not ((y == 0) | (y == 1)).all()
+        return {name: self._typed(name, rows) for name, rows in read.items()}
+
+    def load_validation(self) -> dict[str, Rows]:
+        read = {name: read_rows(name, env, self.collate_fn) for name, env in self.val_envs.items()}
+        return {name: self._typed(name, rows) for name, rows in read.items()}
+
+    def _typed(self, name: str, rows: Rows) -> Rows:
+        if self._regression:
+            return replace(rows, y=rows.y.double())
+        require((rows.y == rows.y.long()).all(), f"Classes in {name!r} are not whole numbers.")
+        return replace(rows, y=rows.y.long())
 
     def _without_strays(self, envs: dict[str, Rows]) -> dict[str, Rows]:
         """Flat inputs with each stray value replaced by its column's median."""
         parts = [rows.x for rows in envs.values() if isinstance(rows.x, Tensor)]
-        if len(parts) < max(1, len(envs)) or parts[0].ndim != 2 or not parts[0].is_floating_point():
+        if len(parts) < max(1, len(envs)) or parts[0].ndim != 2 or parts[0].dtype != torch.float32:
             return {}
         x, changed = torch.cat(parts), []
         for at, column in enumerate(x.T if x.shape[1] <= MAX_SCREENED else ()):
@@ -77,43 +103,10 @@ class FromDatasets(MultiEnvDataModule):
             return {}
         self.notes.append(f"Values far from all others became the median in: {listing(changed)}.")
         pieces = zip(envs.items(), x.split(list(map(len, parts))), strict=True)
-        return {name: Rows(piece, rows.y) for (name, rows), piece in pieces}
+        return {name: replace(rows, x=piece) for (name, rows), piece in pieces}
 
     def fit_inputs(self, train: dict[str, Rows]) -> dict[str, Any]:
+        if not self._uniform:
+            return {"kind": "objects"}
         example = next(iter(train.values())).inputs(torch.tensor([0]))
-        return {"kind": "array", "integers": not example.is_floating_point()}
-
-
-def _read(name: str, source: Any) -> Rows:
-    x: Tensor | LazyInputs
-    source = source.tensors if isinstance(source, TensorDataset) else source
-    if isinstance(source, Dataset) and isinstance(source, Sized):
-        require(len(source), f"Environment {name!r} is empty. Remove it or give it rows.")
-        x = DatasetInputs(source)
-        y = torch.stack([_tensor(source[row][1]) for row in range(len(source))])
-    elif isinstance(source, tuple | list) and len(source) == 2:
-        x, y = map(_tensor, source)
-        require(len(y), f"Environment {name!r} is empty. Remove it or give it rows.")
-        require(len(x) == len(y), f"Environment {name!r} has {len(x)} inputs and {len(y)} targets.")
-        require(x.isfinite().all(), f"Inputs of {name!r} hold NaN or infinity. Table fills gaps.")
-        x = x.float() if x.is_floating_point() else x
-        x = x[:, None] if x.ndim == 1 else x
-    else:
-        raise UserError(f"Environment {name!r} is neither an (x, y) pair nor a sized Dataset.")
-    require(
-        y[0].numel() == 1, f"Environment {name!r} must have one target a row, not {y[0].numel()}."
-    )
-    return Rows(x, y.flatten())
-
-
-def _tensor(values: Any) -> Tensor:
-    try:
-        return (
-            values.detach().cpu()
-            if isinstance(values, Tensor)
-            else torch.tensor(np.asarray(values))
-        )
-    except TypeError as error:
-        raise UserError(
-            "FromDatasets takes numbers. For text, give a DataFrame to Table."
-        ) from error
+        return {"kind": "array", "integers": not example.dtype.is_floating_point}

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from tcri_lightning.core.spec import MISSING
 from tcri_lightning.data.images import bands, folders, frozen, pixels
 from tcri_lightning.data.images.pixels import Augmentation, ImageInputs
 from tcri_lightning.data.module import MultiEnvDataModule
@@ -19,7 +20,6 @@ from tcri_lightning.data.tables import labelled, records
 from tcri_lightning.data.tables.reading import read_sheet
 from tcri_lightning.data.tables.sheet import Format, Sheet
 from tcri_lightning.errors import UserError, listing, require, unknown
-from tcri_lightning.types import MISSING
 
 REMEDY = "Replace or remove them, or set skip_damaged to leave them out."
 FULL_SIZE = 224
@@ -89,7 +89,7 @@ class ImageFolders(MultiEnvDataModule):
         self._envs: list[list[Path]] = []
         self._encoded: Tensor | LazyInputs | None = None
         self._bands: bands.Ranges | None = None
-        self._target = labelled.Target()
+        self._targets: list[labelled.Target] = []
 
     def _manifest(self) -> Sheet:
         require(self.path.exists(), f"No folder or manifest {self.path}. Check --data.path.")
@@ -107,7 +107,7 @@ class ImageFolders(MultiEnvDataModule):
     def _labelled(self, sheet: Sheet) -> tuple[labelled.Labelled, list[Path]]:
         task = "classification" if self.path.is_dir() else self.task
         table = labelled.read_labelled(
-            sheet, self.target, self.env, task, self.trained, self.training_names, self.notes
+            sheet, [self.target], self.env, task, self.trained, self.training_names, self.notes
         )
         if self.path.is_dir():
             return table, list(map(Path, table.sheet.as_typed(self.image)))
@@ -125,7 +125,7 @@ class ImageFolders(MultiEnvDataModule):
             self.notes.append(f"Left out {len(damaged):,} damaged image(s): {names}.")
             marked = np.array([path in damaged for path in paths])
             table, paths = self._labelled(table.sheet.without(marked))
-        self.labels, self._target = table.labels, table.target
+        self.labels, self._targets = table.labels, table.targets
         groups = records.group_codes(table.sheet, self.group) if self.group else None
         members = labelled.members(table.env, table.names)
         self._envs = [[paths[row] for row in rows.tolist()] for rows in members.values()]
@@ -189,7 +189,7 @@ class ImageFolders(MultiEnvDataModule):
             "bands": self._bands,
             "column": self.image,
             "frozen_backbone": self.frozen_backbone,
-            "target": self._target,
+            "targets": self._targets,
         }
 
     def encode_inputs(self, rows: Rows, inputs: dict[str, Any]) -> Rows:

@@ -29,7 +29,7 @@ class Table(MultiEnvDataModule):
 
     Args:
         path: A file, a folder of files or a glob. From Python, also a pandas DataFrame.
-        target: The column to predict.
+        target: The column to predict. Or several, which are all numbers or all have two classes.
         env: The column that names each row's environment. Without it, each file is one.
         features: The columns to read. By default all others, except identifiers and constants.
         drop: Columns to leave out.
@@ -51,7 +51,7 @@ class Table(MultiEnvDataModule):
     def __init__(
         self,
         path: str | Path,
-        target: str,
+        target: str | list[str],
         env: str | None = None,
         features: list[str] | None = None,
         drop: list[str] | None = None,
@@ -75,9 +75,12 @@ class Table(MultiEnvDataModule):
             "missing": missing,
         }.items():
             require(not isinstance(names, str), f"{option} is a list: write [{names!r}].")
-        require(env is None or fold(env) != fold(target), "target and env name the same column.")
+        self.target_names = [target] if isinstance(target, str) else list(target)
+        named = [fold(name) for name in (*self.target_names, *filter(None, [env]))]
+        require(self.target_names, "target names no column.")
+        require(len(set(named)) == len(named), "target and env name the same column.")
         self.path: str | Path | pd.DataFrame = path
-        self.target, self.env, self.group, self.task = target, env, group, task
+        self.env, self.group, self.task = env, group, task
         self.features, self.drop, self.categorical = features, drop or [], categorical or []
         self.format = Format(encoding, decimal, sheet, date_order, missing)
         self.allow_unseen = allow_unseen
@@ -90,18 +93,18 @@ class Table(MultiEnvDataModule):
     def _read(self) -> Sheet:
         text, form = [*filter(None, [self.env, self.group]), *self.categorical], self.format
         if self.task == "classification":
-            text.append(self.target)
+            text += self.target_names
         if self.trained:
             inputs = self.trained["inputs"]
             text += [column["name"] for column in inputs["columns"] if column["kind"] == "category"]
             if form.missing is None:
                 form = replace(form, missing=inputs["missing"])
-        sheet = read_sheet(self.path, [*filter(None, [self.target, self.env])], form, text)
+        sheet = read_sheet(self.path, [*self.target_names, *filter(None, [self.env])], form, text)
         require(
             form.sheet is None or any(f.lower().endswith(workbooks.SUFFIXES) for f in sheet.files),
             "sheet applies to workbooks, and there is none.",
         )
-        once = records.given_once(sheet, self.group, self.target) if self.group else []
+        once = records.given_once(sheet, self.group, self.target_names) if self.group else []
         if self.trained and not self.trained["inputs"]["filled"]:
             once = [name for name in once if self.env and fold(name) == fold(self.env)]
         self._layout = {"group": self.group, "filled": once}
@@ -113,7 +116,7 @@ class Table(MultiEnvDataModule):
     def load(self) -> dict[str, Rows]:
         table = self._table = labelled.read_labelled(
             self._read(),
-            self.target,
+            self.target_names,
             self.env,
             self.task,
             self.trained,
@@ -138,7 +141,7 @@ class Table(MultiEnvDataModule):
         """Note the identifiers, and return the user's group or else one of them that repeats."""
         sheet = self._table.sheet
         asked = set(map(sheet.key, [*(self.features or []), *self.categorical]))
-        asked |= set(map(sheet.key, filter(None, [self.target, self.env, self.group])))
+        asked |= set(map(sheet.key, filter(None, [*self.target_names, self.env, self.group])))
         # An identifier ties its rows together even if the user does not list it as a feature.
         keys = [key for key in sheet.columns if key not in asked and key not in sheet.faults]
         found = roles.identifiers(self._table, keys)
@@ -155,7 +158,7 @@ class Table(MultiEnvDataModule):
     def _candidates(self) -> list[str]:
         """The columns that the options allow as features, by folded name."""
         sheet = self._table.sheet
-        taken = [sheet.key(name) for name in (self.target, self.env, self.group) if name]
+        taken = [sheet.key(name) for name in (*self.target_names, self.env, self.group) if name]
         barred = {*taken, *map(sheet.key, self.drop)}
         listed = sheet.columns if self.features is None else set(map(sheet.key, self.features))
         clash = barred & set(listed) if self.features else set()
@@ -187,7 +190,8 @@ class Table(MultiEnvDataModule):
             role[key] = kind if column else "constant"
             if column:
                 columns.append(column)
-        special = {"target": self.target, "environment": self.env, "group": self._layout["group"]}
+        role |= dict.fromkeys(map(sheet.key, self.target_names), "target")
+        special = {"environment": self.env, "group": self._layout["group"]}
         role |= {sheet.key(name): title for title, name in special.items() if name}
         for title, reason in (("identifier", "identifiers"), ("constant", "constant or empty")):
             if names := [sheet.names[key] for key in role if role[key] == title]:
@@ -200,7 +204,7 @@ class Table(MultiEnvDataModule):
             "columns": columns,
             "date_order": self.format.date_order,
             "missing": None if missing is None else list(missing),
-            "target": table.target,
+            "targets": table.targets,
             "roles": {sheet.names[key]: title for key, title in role.items()},
             **self._layout,
         }
@@ -224,10 +228,10 @@ class Table(MultiEnvDataModule):
         if not self.allow_unseen:
             self.objections += found.objections
         if self.trained is None and self.features is None:
-            roles.refuse_copies(self.target, columns, found.raw, table)
+            roles.refuse_copies(self.target_names, columns, found.raw, table)
         if held:
             others = np.concatenate(held)
-            if same := screening.shared_rows(found.raw, table.y, table.training, others):
+            if same := screening.shared_rows(found.raw, table.columns()[0], table.training, others):
                 self.notes.append(
                     f"{same:,} of {len(others):,} held-out rows are identical to a row of a "
                     "training environment. If they are copies, test scores will flatter the model."

@@ -9,16 +9,40 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tcri_lightning import functional as functional
     from tcri_lightning.algorithms import *  # noqa: F403
+    from tcri_lightning.api.calls import Comparison as Comparison
+    from tcri_lightning.api.calls import Run as Run
+    from tcri_lightning.api.calls import compare as compare
+    from tcri_lightning.api.calls import fit as fit
+    from tcri_lightning.api.estimators import DGClassifier as DGClassifier
+    from tcri_lightning.api.estimators import DGRegressor as DGRegressor
     from tcri_lightning.datamodules import *  # noqa: F403
+    from tcri_lightning.errors import UserError as UserError
     from tcri_lightning.runs import *  # noqa: F403
+    from tcri_lightning.shift.loss import TCRILoss as TCRILoss
+
+_NAMES = {
+    "algorithms": "Algorithm CORAL DANN EQRM ERM Envs Fishr GroupDRO IBIRM IRM MMD Mixup "
+    "PenalizedAlgorithm TCRI VREx",
+    "api.calls": "Comparison Run compare fit",
+    "api.estimators": "DGClassifier DGRegressor",
+    "datamodules": "CausalChain ColoredMNIST FromDatasets ImageFolders LinearUnitTest "
+    "MultiEnvDataModule RotatedMNIST Rows Table",
+    "errors": "UserError",
+    "runs": "Board SaveRun export load predict",
+    "shift.loss": "TCRILoss",
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+
+__all__ = [*_HOMES, "functional"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "functional":
         return importlib.import_module(f"{__name__}.functional")
-    if name[:1].isupper() or name in ("load", "predict", "export"):
-        for home in ("algorithms", "datamodules", "runs"):
-            module = importlib.import_module(f"{__name__}.{home}")
-            if name in module.__all__:
-                return getattr(module, name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

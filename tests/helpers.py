@@ -12,6 +12,8 @@ import torch
 from tcri_lightning.datamodules import FromDatasets
 
 from tcri_lightning import algorithms
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.core.tasks import task_like
 
 ROOT = Path(__file__).parent.parent
 SMALL = {"backbone": "mlp", "backbone_args": {"width": 8}}
@@ -55,6 +57,10 @@ def fit(model, data, steps=20, **options):
     if data.rows("test"):
         made.test(model, data, verbose=False)
     return model
+
+
+def outputs_of(values, y, env):
+    return Outputs(values, y, env, task_like(values, y))
 
 
 def linear_weights(model):

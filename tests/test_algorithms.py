@@ -2,16 +2,15 @@
 
 import pytest
 import torch
-from helpers import METHODS, NAMES, fit, method, same_weights, sites, trainer
+from helpers import METHODS, NAMES, fit, method, outputs_of, same_weights, sites, trainer
 from lightning.pytorch import Callback, seed_everything
 from torch import nn
 from torch.testing import assert_close
 
 import tcri_lightning
 from tcri_lightning import ERM, IRM, SaveRun, load
-from tcri_lightning.algorithms.selection import judge, keep_better
 from tcri_lightning.errors import UserError
-from tcri_lightning.types import EnvBatch
+from tcri_lightning.training.selection import judge, keep_better
 
 every_method = pytest.mark.parametrize("key", METHODS)
 
@@ -159,7 +158,7 @@ def test_a_penalised_step_is_kept_by_strength_and_invariance_not_by_loss():
     def kept(*steps):
         best = {}
         for step, (outputs, strength) in enumerate(steps):
-            candidate = judge(EnvBatch(outputs[:, None], y, env), step, strength)
+            candidate = judge(outputs_of(outputs[:, None], y, env), step, strength)
             keep_better(best, "network", candidate, nn.Identity())
         return best["network"]["step"], best["network"]["rule"]
 

@@ -9,8 +9,8 @@ import torch
 from helpers import fit, method, sites
 
 from tcri_lightning import SaveRun, load
+from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.errors import UserError
-from tcri_lightning.types import FORMAT
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from helpers import patients, read_json, snapshot, table_options
 from sklearn.metrics import log_loss, roc_auc_score
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from tcri_lightning.cli.presets import presets
+from tcri_lightning.api.config.presets import presets
 from tcri_lightning.runs.board import layout
 
 SHORT = ["--trainer.max_steps", 20]
@@ -179,7 +179,7 @@ def test_tensorboard_gets_every_environment_term_and_setting(tcri):
     for tag in ("train/penalty", "train/penalty_weight", "val/accuracy/mean", "val/dependence"):
         assert tag in tags
     assert len(events.Tensors("train/penalty")) == 4 and "selected/accuracy/worst" in tags
-    patterns = layout(False)["Environments and the worst case"]["validation accuracy"][1]
+    patterns = layout(["accuracy"])["Environments and the worst case"]["validation accuracy"][1]
     charted = {tag for tag in tags if any(re.match(pattern, tag) for pattern in patterns)}
     ends = ("worst", "env/+90%", "env/a/b", "env/São Paulo")
     assert charted == {f"val/accuracy/{end}" for end in ends}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, fit, method, read_json, sites, table_options
+from helpers import METHODS, fit, method, read_json, sites, table_options, trainer
 from lightning.pytorch import Callback
 from torch.testing import assert_close
 
@@ -66,8 +66,25 @@ def test_the_command_line_launches_ranks_and_they_stop_and_resume_together(tcri,
     assert two["nll"]["envs"] == pytest.approx(one["nll"]["envs"], rel=1e-3)
 
 
-if __name__ == "__main__":
-    from tcri_lightning.cli.console import quiet_lightning
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+def test_a_spawned_run_hands_back_its_model(strategy):
+    subprocess.run([sys.executable, __file__, strategy], check=True, timeout=600)
+    alone = train_one()
+    assert_close(torch.load("spawned.pt"), alone, rtol=1e-5, atol=1e-7)
+
+
+def train_one(**options):
+    model = method("TCRI")
+    trainer(12, precision="64-true", **options).fit(model, sites())
+    assert model.verdict.summary
+    return model.double().state_dict(), model.scores["val"]["mse"]["envs"], model.selection.step
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    torch.save(train_one(devices=2, strategy=sys.argv[1]), "spawned.pt")
+elif __name__ == "__main__":
+    from tcri_lightning.api.trainers import quiet_lightning
 
     quiet_lightning()
     torch.save(train_all(devices=2, strategy="ddp"), f"rank{os.environ['RANK']}.pt")

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from helpers import ROOT, patients
 
-from tcri_lightning.cli import lightning_cli
+from tcri_lightning.api import trainers
 
 BLOCK = re.compile(r"(?<!-->\n)^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -23,7 +23,7 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tcri, monkeypatch):
-    monkeypatch.setattr(lightning_cli, "DEFAULT_STEPS", 10)
+    monkeypatch.setattr(trainers, "DEFAULT_STEPS", 10)
     table = patients().rename(columns={"site": "hospital", "ill": "disease"})
     table.to_csv("patients.csv", index=False)
     table.drop(columns=["hospital", "disease"]).to_csv("new.csv", index=False)

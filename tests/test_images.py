@@ -15,7 +15,7 @@ from helpers import fit, read_json
 from PIL import Image
 
 from tcri_lightning import ERM, TCRI, ImageFolders, export, predict
-from tcri_lightning.backbones import build_backbone
+from tcri_lightning.backbones import find_backbone
 from tcri_lightning.data.images import frozen, pixels
 from tcri_lightning.errors import UserError
 
@@ -141,7 +141,7 @@ def test_a_restored_run_needs_no_pretrained_weights(freeze, photos, tiny_timm, t
 @pytest.mark.parametrize("freeze", [False, True])
 def test_batchnorm_is_frozen_on_request(freeze, tiny_timm):
     options = {"weights": str(tiny_timm[1]), "freeze_batchnorm": freeze}
-    network = build_backbone(tiny_timm[0], options, [3, 32, 32], 2)
+    network = find_backbone(tiny_timm[0], options).build([3, 32, 32], 2)
     network(torch.rand(4, 3, 32, 32))
     assert (network.model.bn1.num_batches_tracked == 0) == freeze
 
@@ -152,7 +152,7 @@ def test_a_failed_download_says_where_to_put_the_weights(monkeypatch):
 
     monkeypatch.setattr(timm, "create_model", offline)
     with pytest.raises(UserError, match=r"model\.safetensors.*--data\.frozen_weights"):
-        build_backbone("timm/resnet18.a1_in1k", {}, [3, 32, 32], 2)
+        find_backbone("timm/resnet18.a1_in1k", {}).build([3, 32, 32], 2)
 
 
 def test_a_shared_trunk_runs_once_a_step(photos):

@@ -5,7 +5,7 @@ from helpers import fit, method
 from sklearn import metrics
 from tcri_lightning.datamodules import FromDatasets
 
-from tcri_lightning.metrics import summarize
+from tcri_lightning.core.scores import summarize
 
 
 @pytest.mark.parametrize("classes", [0, 2, 3])
@@ -37,7 +37,7 @@ def test_scores_are_exact_on_100_uneven_environments(classes):
 
 
 def test_an_undefined_value_is_never_the_worst():
-    found = summarize("auroc", {"a": 0.9, "b": float("nan"), "c": 0.7})
+    found = summarize({"a": 0.9, "b": float("nan"), "c": 0.7}, higher_is_better=True)
     assert found["envs"]["b"] is None
     assert (found["worst"], found["worst_env"], found["mean"]) == (0.7, "c", 0.8)
 

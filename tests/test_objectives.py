@@ -10,7 +10,7 @@ from test_functional import rbf, risk, slow_hsic
 from torch.testing import assert_close
 
 from tcri_lightning import functional as F
-from tcri_lightning.types import Batch
+from tcri_lightning.core.batches import Batch
 
 
 class Step:
@@ -29,7 +29,7 @@ class Step:
         model.double()
         batch = next(iter(data.train_dataloader()))
         self.x = [part.x.double() for part in batch.values()]
-        self.y = [model.task.encode(p.y if classes else p.y.double()) for p in batch.values()]
+        self.y = [model.task.encode(p.y) for p in batch.values()]
         self.batch = {
             k: Batch(p.x.double(), p.y if classes else p.y.double()) for k, p in batch.items()
         }
@@ -150,3 +150,24 @@ def test_tcri_as_published(key, classes, measure):
             penalty = slow_hsic(rbf(a), rbf(b)) if measure == "hsic" else (a.T @ b / 32).abs().sum()
         total = total + 7 * penalty
     assert_close(step.loss(), total / 3)
+
+
+@pytest.mark.parametrize(("schedule", "classes"), [("split", 0), ("joint", 0), ("joint", 3)])
+def test_tcri_by_default(schedule, classes):
+    options = {"schedule": schedule, "penalty_weight": 7, "specific_weight": 2, "warmup": 0}
+    step = Step("TCRI", classes, **options)
+    model, total = step.model, step.risks.sum()
+    model.steps = 100
+    for x, y, general in zip(step.x, step.y, step.outputs, strict=True):
+        specific = model.specific(x)
+        total = total + 2 * risk(specific, y) + risk(model.rival(x), y)
+        if classes:
+            design, true = torch.eye(3).double()[y], y[:, None]
+            scores = [torch.softmax(f, 1).gather(1, true).logit() for f in (general, specific)]
+        else:
+            z = ((y - y.mean()) / y.std(correction=0))[:, None]
+            design = torch.cat([z**0, z, torch.tanh(2 * (z - torch.linspace(-2, 2, 7)))], 1)
+            scores = [general, specific]
+        left = torch.cat([v - design @ torch.linalg.pinv(design) @ v for v in scores], 1)
+        total = total + 7 * torch.corrcoef(left.T)[0, 1] ** 2
+    assert_close(step.loss(), total / 3, rtol=1e-4, atol=0)

@@ -4,15 +4,16 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, fit, linear_weights, method, sites, trainer
+from helpers import ROOT, fit, linear_weights, method, outputs_of, sites, trainer
 from lightning.pytorch import Callback, seed_everything
 
 from tcri_lightning import ERM, IRM, TCRI, CausalChain, ColoredMNIST, FromDatasets, Table
-from tcri_lightning.algorithms.tcri.choice import balance_shifts, choose
-from tcri_lightning.algorithms.tcri.dependence import entangled
 from tcri_lightning.algorithms.tcri.heads import VoteTable
+from tcri_lightning.algorithms.tcri.joint import Joint
+from tcri_lightning.algorithms.tcri.staged import Staged
 from tcri_lightning.errors import UserError
-from tcri_lightning.types import EnvBatch
+from tcri_lightning.shift.evidence import balance_shifts
+from tcri_lightning.shift.separation import entangled
 
 sys.path.append(str(ROOT))
 from benchmarks import chains, holdout
@@ -49,8 +50,11 @@ def test_tcri_learns_the_causal_weights(precision):
     )
 
 
-def test_irm_moves_toward_the_cause():
-    assert linear_weights(fit(IRM(1e4, "squared", backbone="linear"), chain(), 1500))[1] < 0.12
+@pytest.mark.parametrize(
+    "settings", [{}, {"penalty_weight": 1e4, "estimator": "squared"}], ids=["defaults", "oracle"]
+)
+def test_irm_moves_toward_the_cause(settings):
+    assert linear_weights(fit(IRM(**settings, backbone="linear"), chain(), 1500))[1] < 0.12
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -91,7 +95,7 @@ def test_only_a_change_in_the_ratio_of_two_scores_shifts_their_balance(weights, 
     logits = (scores * torch.tensor(weights)[env]).sum(1) + env
     y = torch.bernoulli(logits.sigmoid()).long()
     first, second = (torch.stack([-score, score], 1) for score in scores.T)
-    assert balance_shifts(EnvBatch(first, y, env), second, inputs=2) == shifts
+    assert balance_shifts(outputs_of(first, y, env), second, inputs=2) == shifts
 
 
 def test_a_mixed_effect_of_a_class_is_dropped():
@@ -111,7 +115,7 @@ def test_the_hour_is_no_effect_of_bike_rentals(shared):
 def test_inputs_can_be_entangled_with_a_score_that_their_sum_is_not():
     cause, error, first, second = torch.randn(4, 4000, dtype=torch.float64)
     y = cause + error
-    general = EnvBatch(cause[:, None], y, torch.arange(4000) % 2)
+    general = outputs_of(cause[:, None], y, torch.arange(4000) % 2)
     inputs = torch.stack([y + first + cause, y + second - cause], 1)
     assert entangled(general, inputs)
     assert not entangled(general, inputs.sum(1, keepdim=True))
@@ -132,9 +136,9 @@ def test_jointly_trained_branches_must_fit_a_chain(case, kept):
         effect = y + (0.3 + env) * noise
         specific = effect if case == "chain" else second
         outputs = {"general": cause, "specific": specific, "pooled": (cause + effect) / 2}
-    best = {name: {"outputs": values[:, None]} for name, values in outputs.items()}
-    assert choose(best, y, env, orient=False, joint=False) == "general"
-    assert choose(best, y, env, orient=False, joint=True) == kept
+    rows = {name: outputs_of(values[:, None], y, env) for name, values in outputs.items()}
+    assert Staged(None).choose(rows, orient=False) == "general"
+    assert Joint(None).choose(rows, orient=False) == kept
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -155,7 +159,7 @@ def test_no_harm_where_nothing_spurious_shifts(case):
     metric = "nll" if case is chains.identical_classes else "mse"
     assert tcri.scores["test"][metric]["worst"] <= 1.02 * erm.scores["test"][metric]["worst"]
     assert tcri.outcome["verdict"]["predictor"] == "pooled"
-    assert case is chains.uneven_sites or not tcri.outcome["verdict"]["environments_differ"]
+    assert tcri.verdict.environments_differ == (case is chains.uneven_sites)
 
 
 def test_a_shift_in_prevalence_is_called_not_invariant():

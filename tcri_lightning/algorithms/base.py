@@ -1,25 +1,28 @@
 """The training loop that every method shares. A method overrides `objective` or `penalty`."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from tcri_lightning.algorithms.optimizer import Adam
-from tcri_lightning.algorithms.predictor import Predictor
-from tcri_lightning.algorithms.selection import Candidate, judge, keep_better
+from tcri_lightning.algorithms.chooser import AVERAGING, Chooser
+from tcri_lightning.algorithms.network import Network
+from tcri_lightning.core.batches import Batch, join
+from tcri_lightning.core.spec import Spec
 from tcri_lightning.errors import listing, require
-from tcri_lightning.functional import losses
-from tcri_lightning.functional.precision import widen
-from tcri_lightning.metrics import Evaluated, score
 from tcri_lightning.seeds import derive
-from tcri_lightning.types import Batch, EnvBatch
+from tcri_lightning.training import internals, loaders
+from tcri_lightning.training.gathering import gather
+from tcri_lightning.training.optimizer import Adam, refill
 
-LEARNING_RATES = {"linear": 2e-2, "mlp": 3e-3, "cnn": 2e-3, "timm": 5e-5}
 PRIOR_PRECISION = 10.0
 FROZEN_PRIOR_PRECISION = 30.0
+_NEED_WEIGHTS = (*AVERAGING, BaseFinetuning, ModelPruning)
 
 
 class Envs(NamedTuple):
@@ -28,7 +31,8 @@ class Envs(NamedTuple):
     Attributes:
         features: Shape (environments, rows, features).
         outputs: Shape (environments, rows, outputs).
-        y: Class indices or standardised targets, shape (environments, rows).
+        y: Class indices or standardised targets, shape (environments, rows). Several targets add
+            a dimension.
         risks: Each environment's mean loss.
     """
 
@@ -38,7 +42,7 @@ class Envs(NamedTuple):
     risks: Tensor
 
 
-class Algorithm(Predictor):
+class Algorithm(Chooser):
     """Trains with Adam and a cosine decay, and ends holding the weights that validation chose.
 
     Args:
@@ -46,6 +50,10 @@ class Algorithm(Predictor):
             0.00005 for timm and 0.001 for your own network.
         weight_decay: L2 decay of the weights. By default 10 / training rows for linear and mlp
             (30 on frozen features), 0.0001 for cnn and otherwise 0.
+
+    Attributes:
+        make_optimizer: If set, it makes the optimizer from the weights, and there is no decay.
+        make_scheduler: If set, it makes a scheduler of epochs from the optimizer.
     """
 
     min_envs: ClassVar[int] = 1
@@ -59,15 +67,19 @@ class Algorithm(Predictor):
         require(lr is None or lr > 0, f"lr must be positive, not {lr}.")
         require(weight_decay is None or weight_decay >= 0, "weight_decay cannot be negative.")
         self.lr, self.weight_decay = lr, weight_decay
+        self.make_optimizer: Callable[..., torch.optim.Optimizer] | None = None
+        self.make_scheduler: Callable[..., Any] | None = None
         self.steps = 1
-        self.best: dict[str, Candidate] = {}
         self._terms: dict[str, Tensor | float] = {}
         self._finite: Tensor | bool = True
-        self._validated: EnvBatch | None = None
 
     def objective(self, envs: Envs) -> Tensor:
         """The loss to minimise."""
         return envs.risks.mean()
+
+    def step_loss(self, envs: Envs) -> Tensor:
+        """All that a step minimises. A method with further networks or passes adds their losses."""
+        return self.objective(envs)
 
     def record(self, name: str, value: Tensor | float) -> None:
         """Show a term of this step's objective in TensorBoard, as `train/<name>`."""
@@ -77,16 +89,61 @@ class Algorithm(Predictor):
         """For each environment, another one's values. Over the steps, every pair gets its turn."""
         return values.roll(1 + self.global_step % (len(values) - 1), 0)
 
-    def strength(self, step: int) -> float | None:
-        """The share of its full weight that the penalty has at a step, or None without one."""
-        return None
+    def sample_size(self, values: int = 2**24) -> int:
+        """How many training rows to look at outside the training loop."""
+        return min(20_000, values // math.prod(self.data.spec["input_shape"] or [2**16]))
+
+    def configure_callbacks(self) -> list[Callback]:
+        # These callbacks take the weights in their setup, which comes before a module's.
+        early = any(isinstance(c, _NEED_WEIGHTS) for c in vars(self.trainer)["callbacks"])
+        if early and self.trainer.state.fn == "fit":
+            self.setup("fit")
+        return []
 
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            self.check_setup()
+        if stage == "fit" and self._find_data() is None:
+            self._adopted = loaders.adopt(self.trainer)
         super().setup(stage)
-        if stage == "fit":
-            self.steps = self.data.steps
+        if stage != "fit":
+            return
+        require(not self._given["lost"], "To train on, give the loss again: load(run, loss=...).")
+        known = self.built and self._knows_data()
+        self.check_setup()
+        self.steps, self._finite = self.data.steps, True
+        if not known:
+            self._build_for_data()
+        if "configure_optimizers" in vars(self):
+            # LightningCLI made its optimizer before there were weights.
+            refill(self.configure_optimizers(), self._given["placeholder"], list(self.parameters()))
+
+    def _knows_data(self) -> bool:
+        """Whether the model was built on these rows. If not, the data are left to describe them."""
+        if self.spec.get("migrated"):
+            self.data.use_spec(self.spec, self.frozen)
+            if self.data.same_training_rows():
+                return True
+        self.data.use_spec(None, {})
+        return self.data.spec == self.spec
+
+    def _build_for_data(self) -> None:
+        """Build anew. What was learned on other data carries over where it still fits."""
+        spec = self.data.spec
+        old = (self.spec, self.reusable()) if self.built else None
+        self.scores, self.frozen = {}, self.data.frozen
+        self.forget_choice()
+        self.build(
+            spec, self.data.train_sample(self.sample_size() if len(spec["input_shape"]) == 1 else 0)
+        )
+        if old and old[1] and _alike(old[0], spec, "input_shape", "columns", "task", "classes"):
+            fresh = self.network.state_dict()
+            kept = {k: v for k, v in old[1].state_dict().items() if not k.startswith("front.")}
+            if all(key in fresh and fresh[key].shape == v.shape for key, v in kept.items()):
+                for network in self.networks().values():
+                    network.load_state_dict(kept, strict=False)
+
+    def reusable(self) -> Network | None:
+        """The network whose weights may start a run on other data."""
+        return self.network
 
     def check_setup(self) -> None:
         """Refuse data and Trainer settings that the method cannot honour."""
@@ -102,21 +159,26 @@ class Algorithm(Predictor):
             "whole batch. Raise batch_size instead.",
         )
 
-    def on_train_start(self) -> None:
-        # A finished model may train on, and then chooses anew.
-        if self.outcome.pop("selection", None):
-            self.best = {}
+    def rates(self) -> dict[str, float]:
+        """The learning rate and the weight decay of the default optimizer."""
+        frozen = self.spec["inputs"].get("frozen_backbone")
+        prior = (FROZEN_PRIOR_PRECISION if frozen else PRIOR_PRECISION) / self.data.train_rows
+        decay = self.family.weight_decay(prior) if self.weight_decay is None else self.weight_decay
+        return {"lr": self.lr or self.family.lr, "weight_decay": decay}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        family = self.backbone_name.split("/")[0]
-        self.lr = self.lr or LEARNING_RATES.get(family, 1e-3)
-        if self.weight_decay is None:
-            frozen = self.spec["inputs"].get("frozen_backbone")
-            prior = (FROZEN_PRIOR_PRECISION if frozen else PRIOR_PRECISION) / self.data.train_rows
-            self.weight_decay = {"linear": prior, "mlp": prior, "cnn": 1e-4}.get(family, 0.0)
-        # In mixed precision, Lightning refuses to clip a fused optimizer's gradients.
-        fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
-        optimizer = Adam(self.parameters(), self.lr, self.weight_decay, fused)
+        if self.make_optimizer:
+            optimizer = self.make_optimizer([p for p in self.parameters() if p.requires_grad])
+        else:
+            # In mixed precision, Lightning refuses to clip a fused optimizer's gradients.
+            fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
+            optimizer = Adam(self.parameters(), fused=fused, **self.rates())
+        if self.make_scheduler:
+            own = self.make_scheduler(optimizer)
+            monitor = getattr(own, "monitor", None)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": own, "monitor": monitor}}
+        if self.make_optimizer:
+            return optimizer
         cosine = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: (1 + math.cos(math.pi * step / self.steps)) / 2
         )
@@ -124,20 +186,22 @@ class Algorithm(Predictor):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Dropout then depends on the step alone, and a resumed run repeats it.
-        seed = derive(self.seed, batch_idx, self.global_rank)
+        each = self.trainer.accumulate_grad_batches
+        seed = derive(self.seed, self.global_step * each + batch_idx % each, self.global_rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
     def training_step(self, batch: dict[str, Batch], batch_idx: int = 0) -> Tensor:
-        x = torch.cat([part.x for part in batch.values()])
-        y = self.task.encode(torch.stack([part.y for part in batch.values()]))
-        envs = self.forward_envs(x, y.to(self.dtype) if self.task.regression else y)
+        x = join([part.x for part in batch.values()])
+        y = torch.stack([part.y for part in batch.values()])
+        envs = self.forward_envs(x, self.task.encode(y, cast(torch.dtype, self.dtype)))
         with torch.autocast(self.device.type, enabled=False):
-            loss = self.objective(envs)
+            loss = self.step_loss(envs)
         self._finite = loss.detach().isfinite() & self._finite
         # Logging costs more than a small model's step, so log only what will be written.
-        if self._trainer is not None and self.trainer._logger_connector.should_update_logs:
+        trainer = internals.attached(self)
+        if trainer is not None and internals.will_log(trainer):
             self.check_finite()
             names = self.spec["train_envs"]
             terms = {f"risk/env/{name}": risk for name, risk in zip(names, envs.risks, strict=True)}
@@ -147,7 +211,7 @@ class Algorithm(Predictor):
         self._terms = {}
         return loss
 
-    def forward_envs(self, x: Tensor, y: Tensor) -> Envs:
+    def forward_envs(self, x: Any, y: Tensor) -> Envs:
         """One forward pass over all environments' rows `x`, whose targets `y` are stacked."""
         features = self.network.features(x)
         return self.gather_envs(features, self.network.head(features), y)
@@ -155,88 +219,37 @@ class Algorithm(Predictor):
     def gather_envs(self, features: Tensor, outputs: Tensor, y: Tensor) -> Envs:
         """Bundle this device's features and outputs, each (rows, width), with the others'."""
         features, outputs = (
-            self.gather(part.unflatten(0, y.shape)) for part in (features, outputs)
+            self.gather(part.unflatten(0, y.shape[:2])) for part in (features, outputs)
         )
         y = self.gather(y)
-        return Envs(features, outputs, y, losses(outputs, y).mean(1))
+        with torch.autocast(self.device.type, enabled=False):
+            return Envs(features, outputs, y, self.task.risks(outputs, y))
 
     def gather(self, values: Tensor) -> Tensor:
         """Join all devices' (environments, rows, ...) along the rows, keeping gradients."""
-        values = cast(Tensor, widen(values))
-        if self._trainer is None or self.trainer.world_size == 1:
-            return values
-        fixed = values.detach().contiguous()
-        parts = list(cast(Tensor, self.all_gather(fixed)))
-        if values.requires_grad:
-            # Every rank computes the same loss, and DDP will average what should be a sum.
-            parts[self.global_rank] = fixed + len(parts) * (values - fixed)
-        return torch.cat(parts, 1)
+        return gather(self, values)
 
     def check_finite(self, finite: Tensor | bool = True) -> None:
         """Stop a run that has diverged. This waits for the device, so it is not done every step."""
-        require(
-            self._finite & finite,
-            f"The loss became NaN or infinite by step {self.global_step}, so there is no result. "
-            "Lower lr or penalty_weight, and check the inputs for extreme values.",
-        )
+        super().check_finite(self._finite & finite)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self.global_step >= self.steps:
-            # This ends the one long epoch, and makes Lightning validate the last step.
+        if self.global_step >= self.steps and not self.trainer.is_last_batch:
+            # This makes Lightning validate the last step, though its epoch is not over.
             self.trainer.should_stop = True
 
-    def on_validation_epoch_end(self) -> None:
-        rows = self.take_rows()
-        if self.trainer.state.fn != "fit":
-            self.report("val", rows)
-        elif not self.trainer.sanity_checking:
-            self.check_finite(rows.outputs.isfinite().all())
-            self._validated = EnvBatch(*rows)
-            self.report("val", rows._replace(outputs=rows.outputs[:, : self.task.outputs]))
-            self.consider(EnvBatch(rows.outputs, self.task.encode(rows.y), rows.env))
-            if self.trainer.should_stop:
-                self.finish()
-
-    def consider(self, rows: EnvBatch) -> None:
-        """Judge this step by its validation outputs, `rows.x`."""
-        candidate = judge(rows, self.global_step, self.strength(self.global_step - 1))
-        self.log_values(
-            {"val/gap/predictor": candidate["gap"], "val/gap/noise": candidate["noise"]}
-        )
-        keep_better(self.best, "network", candidate, self.network)
-
-    def choose(self, y: Tensor, env: Tensor) -> Candidate:
-        """The candidate to keep, given the encoded validation targets."""
-        return self.best["network"]
-
-    def on_train_end(self) -> None:
-        self.check_finite()
-        self.finish()
-
-    def finish(self) -> None:
-        """Load the chosen weights, so that whatever is saved or scored next is the chosen model."""
-        if "selection" in self.outcome or self._validated is None:
-            return
-        _, y, env = self._validated
-        kept = self.choose(self.task.encode(y), env)
-        self.network.load_state_dict(kept["weights"])
-        rows = Evaluated(kept["outputs"], y, env)
-        self.scores["val"] = score(rows, self.task, self.spec["train_envs"])
-        self.outcome["selection"] = {
-            "step": kept["step"],
-            "steps": self.global_step,
-            "rule": kept["rule"],
-            "full_penalty": kept["strength"] == 1,
-            "gap": kept["gap"],
-            "noise": kept["noise"],
-        }
-        self.best = {}
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.check_finite()
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["tcri"]["best"] = self.best
-
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        trainer = internals.attached(self)
+        resuming = trainer is not None and trainer.state.fn == "fit"
         super().on_load_checkpoint(checkpoint)
-        self.best = checkpoint["tcri"]["best"]
+        if resuming:
+            require(
+                self.data.same_training_rows(),
+                "The checkpoint was trained on other rows, or with another seed, so it cannot be "
+                "resumed. To start from its weights, fit tcri_lightning.load(checkpoint).",
+            )
+            internals.place_loops(checkpoint, self.trainer, self.data.epoch_steps)
+
+
+def _alike(old: Spec, new: Spec, *keys: str) -> bool:
+    return all(dict(old)[key] == dict(new)[key] for key in keys)

@@ -27,7 +27,7 @@ class DANN(PenalizedAlgorithm):
     def objective(self, envs: Envs) -> Tensor:
         weight, fixed = self.weight_now(), envs.features.detach()
         guesses = self.adversary(fixed - weight * (envs.features - fixed))
-        env = torch.arange(len(fixed), device=fixed.device)[:, None].expand(envs.y.shape)
+        env = torch.arange(len(fixed), device=fixed.device)[:, None].expand(fixed.shape[:2])
         confusion = losses(guesses, env).mean()
         self.record("penalty", -confusion)
         return envs.risks.mean() + confusion

@@ -8,7 +8,7 @@ from torch import Tensor
 from tcri_lightning.algorithms.base import Envs
 from tcri_lightning.algorithms.penalized import PenalizedAlgorithm
 from tcri_lightning.errors import require
-from tcri_lightning.functional import gradient_variances
+from tcri_lightning.functional import head_variances
 
 
 class Fishr(PenalizedAlgorithm):
@@ -32,19 +32,19 @@ class Fishr(PenalizedAlgorithm):
         self.smoothing = smoothing
 
     def build_extras(self) -> None:
-        linear = self.backbone_name == "linear"
+        linear = self.family.linear
         width = torch.Size(self.spec["input_shape"]).numel() if linear else self.feature_width
         shape = len(self.spec["train_envs"]), self.task.outputs, width + 1
         self.register_buffer("variances", torch.zeros(shape))
 
-    def forward_envs(self, x: Tensor, y: Tensor) -> Envs:
-        if self.backbone_name != "linear":
+    def forward_envs(self, x: Any, y: Tensor) -> Envs:
+        if not self.family.linear:
             return super().forward_envs(x, y)
         # A linear backbone is itself the head.
         return self.gather_envs(self.network.front(x).flatten(1), self.network(x), y)
 
     def penalty(self, envs: Envs) -> Tensor:
-        now = gradient_variances(envs.features, envs.outputs, envs.y)
+        now = head_variances(envs.features, self.task.gradients(envs.outputs, envs.y))
         self.variances.lerp_(now.detach(), 1 - self.smoothing)
         smooth = self.variances + (now - now.detach())
         return (smooth - smooth.mean(0)).square().mean()

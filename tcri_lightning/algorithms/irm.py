@@ -7,7 +7,7 @@ from torch import Tensor
 from tcri_lightning.algorithms.base import Envs
 from tcri_lightning.algorithms.penalized import PenalizedAlgorithm
 from tcri_lightning.errors import require
-from tcri_lightning.functional import irm_penalty
+from tcri_lightning.functional import slope_penalty
 
 
 class IRM(PenalizedAlgorithm):
@@ -32,4 +32,5 @@ class IRM(PenalizedAlgorithm):
         self.estimator = estimator
 
     def penalty(self, envs: Envs) -> Tensor:
-        return irm_penalty(envs.outputs, envs.y, self.estimator == "split_batch").mean()
+        gradients = self.task.gradients(envs.outputs, envs.y)
+        return slope_penalty(envs.outputs, gradients, self.estimator == "split_batch").mean()

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tcri_lightning.algorithms.base import Algorithm, Envs
 from tcri_lightning.errors import require
-from tcri_lightning.functional import losses
 from tcri_lightning.seeds import derive
 
 
@@ -28,18 +27,20 @@ class Mixup(Algorithm):
         self.alpha = alpha
 
     def build_extras(self) -> None:
-        require(not self.spec["inputs"].get("integers"), "Mixup cannot blend integer inputs.")
+        require(
+            self.spec["input_shape"] and not self.spec["inputs"].get("integers"),
+            "Mixup can only blend floating-point inputs of one shape.",
+        )
 
     def share(self) -> float:
         """This step's `s`, which is the same on every device."""
         rng = np.random.default_rng(derive(self.seed, "mixup", self.global_step))
         return rng.beta(self.alpha, self.alpha) if self.alpha else 1.0
 
-    def forward_envs(self, x: Tensor, y: Tensor) -> Envs:
-        others = self.partners(x.unflatten(0, y.shape)).flatten(0, 1)
+    def forward_envs(self, x: Any, y: Tensor) -> Envs:
+        others = self.partners(x.unflatten(0, y.shape[:2])).flatten(0, 1)
         return super().forward_envs(others.lerp(x, self.share()), y)
 
     def objective(self, envs: Envs) -> Tensor:
-        return (
-            losses(envs.outputs, self.partners(envs.y)).mean().lerp(envs.risks.mean(), self.share())
-        )
+        others = self.task.risks(envs.outputs, self.partners(envs.y))
+        return others.mean().lerp(envs.risks.mean(), self.share())

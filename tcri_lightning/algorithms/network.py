@@ -1,11 +1,15 @@
 """A whole predictor: input scaling, a backbone and a linear head."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from tcri_lightning.core.batches import Parts
 from tcri_lightning.errors import UserError
 
 MAX_MIXED_INPUTS = 128
@@ -69,19 +73,58 @@ class Gain(nn.Module):
         return features * self.gain
 
 
+def call(backbone: nn.Module, x: Any) -> Tensor:
+    """A backbone's features. A dict or a tuple is spread over arguments that can take it."""
+    if isinstance(x, Tensor):
+        features = backbone(x)
+    else:
+        signature = inspect.signature(backbone.forward)
+        args, kwargs = ((), x) if isinstance(x, Mapping) else (x if type(x) is tuple else (x,), {})
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            args, kwargs = (x,), {}
+        features = backbone(*args, **kwargs)
+    if not isinstance(features, Tensor):
+        raise UserError(
+            f"A backbone must return a tensor of features, and not a {type(features).__name__}. "
+            "Wrap it in a module that pools its output."
+        )
+    return features.flatten(1)
+
+
+class Trunk(nn.Sequential):
+    """A front and a backbone that several networks share."""
+
+    def forward(self, x: Any) -> Tensor:
+        if isinstance(x, Parts):
+            return torch.cat([self.forward(part) for part in x])
+        return call(self[1], self[0](x))
+
+
 class Network(nn.Module):
-    """Maps inputs to features, and features to outputs."""
+    """Maps inputs to features, and features to outputs.
+
+    Attributes:
+        curve: If set, the features are the backbone's times this, and the inputs themselves.
+    """
+
+    curve: Tensor | None
 
     def __init__(self, front: nn.Module, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.front, self.backbone, self.head = front, backbone, head
+        self.register_buffer("curve", None)
 
-    def features(self, x: Tensor) -> Tensor:
+    def features(self, x: Any) -> Tensor:
         """Shape (rows, features)."""
-        features: Tensor = self.backbone(self.front(x))
-        return features.flatten(1)
+        if isinstance(x, Parts):
+            return torch.cat([self.features(part) for part in x])
+        x = self.front(x)
+        features = call(self.backbone, x)
+        return features if self.curve is None else torch.cat([features * self.curve, x], 1)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         outputs: Tensor = self.head(self.features(x))
         return outputs
 
@@ -99,20 +142,32 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = mode
 
 
-def feature_width(backbone: nn.Module, example: Tensor) -> int:
-    """The number of features that a backbone makes."""
+def feature_width(backbone: nn.Module, example: Any) -> int:
+    """The number of features that a backbone makes of a batch."""
     try:
         with evaluating(backbone):
-            return int(backbone(example).flatten(1).shape[1])
-    except RuntimeError as error:
-        shape = list(example.shape[1:])
-        raise UserError(f"The backbone cannot read inputs of shape {shape}: {error}") from error
+            return int(call(backbone, _like(backbone, example)).shape[1])
+    except (RuntimeError, TypeError, AttributeError) as error:
+        shape = (
+            f"of shape {list(example.shape[1:])}" if isinstance(example, Tensor) else "like these"
+        )
+        raise UserError(f"The backbone cannot read inputs {shape}: {error}") from error
 
 
-def apply_in_batches(network: nn.Module, x: Tensor) -> Tensor:
+def _like(network: nn.Module, x: Any) -> Any:
+    """Inputs on a network's device, and with its precision."""
+    weight = next(network.parameters(), torch.empty(0))
+
+    def convert(values: Tensor) -> Tensor:
+        return values.to(weight.device, weight.dtype if values.dtype.is_floating_point else None)
+
+    return apply_to_collection(x, Tensor, convert)
+
+
+def apply_in_batches(network: nn.Module, x: Any) -> Tensor:
     """A network's outputs on many rows, as float64 on the CPU."""
-    like = next(network.parameters())
-    dtype = like.dtype if x.is_floating_point() else x.dtype
+    parts = x if isinstance(x, Parts) else [x]
+    if isinstance(x, Tensor):
+        parts = list(x.split(max(32, 2**20 // x[0].numel())))
     with evaluating(network):
-        parts = x.split(max(32, 2**20 // x[0].numel()))
-        return torch.cat([network(part.to(like.device, dtype)).cpu().double() for part in parts])
+        return torch.cat([network(_like(network, part)).cpu().double() for part in parts])

@@ -2,77 +2,105 @@
 
 import copy
 import inspect
-import math
-from typing import Any, cast
+import io
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
+from tcri_lightning.algorithms import arguments
 from tcri_lightning.algorithms.network import Front, Gain, Network, feature_width
-from tcri_lightning.backbones import build_backbone, default_backbone
+from tcri_lightning.backbones import CUSTOM, Backbone, default_backbone, find_backbone
+from tcri_lightning.core.batches import EnvBatch, Parts, unpack
+from tcri_lightning.core.migrations import migrate
+from tcri_lightning.core.results import Scores
+from tcri_lightning.core.scores import score
+from tcri_lightning.core.spec import FORMAT, EnvData, Spec, Split
+from tcri_lightning.core.tasks import Task, task_of
 from tcri_lightning.errors import require
 from tcri_lightning.functional.precision import widen
-from tcri_lightning.metrics import EnvRows, Evaluated, Scores, score
-from tcri_lightning.migrations import migrate
 from tcri_lightning.seeds import derive, run_seed
-from tcri_lightning.tasks import Task
-from tcri_lightning.types import FORMAT, EnvBatch, EnvData, Spec, Split
+from tcri_lightning.training import internals, loaders
+from tcri_lightning.training.gathering import EnvRows
 
-CUSTOM = "custom"
-"""Stands in the hyperparameters for a backbone that was given as a module."""
+# A module or a function. As `nn.Module`, the command line's help would list all of torch's, and its
+# parser takes a return type for the class to build.
+if TYPE_CHECKING:
+    Code = Callable[..., Any]
+else:
+    Code = Callable
+_HANDED_BACK = "tcri"
+
+
+class Scorer(Protocol):
+    """A torchmetrics `Metric`, under a type whose help does not list them all."""
+
+    def compute(self) -> Any: ...
 
 
 class Predictor(LightningModule):
     """Builds its networks when it meets its data or its checkpoint, so nobody types sizes.
 
     Args:
-        backbone: linear, mlp, cnn, timm/<name>, or the import path of your own nn.Module. By
+        backbone: linear, mlp, cnn, timm/<name>, or your own nn.Module or its import path. By
             default mlp for tables, linear for frozen features, cnn for images up to 64 pixels a
             side, and a pretrained ResNet-18 for larger image files.
         backbone_args: Arguments of the backbone, such as width, depth and dropout for mlp.
+        standardize: Whether inputs with one dimension are standardised by column. By default they
+            are. TCRI can divide them only then.
+        loss: In place of squared error or cross-entropy: a function of one environment's outputs
+            and targets, such as torch.nn.HuberLoss. Regression targets are standardised.
+        metrics: torchmetrics to report beside the usual ones: one, a list, or a dict by name. They
+            get predictions in the target's units, or probabilities.
     """
 
     spec: Spec
     task: Task
+    family: Backbone
     network: Network
     feature_width: int
 
     def __init__(
-        self, backbone: str | nn.Module | None = None, backbone_args: dict[str, Any] | None = None
+        self,
+        backbone: str | Code | None = None,
+        backbone_args: dict[str, Any] | None = None,
+        standardize: bool | None = None,
+        loss: Code | None = None,
+        metrics: Scorer | list[Scorer] | dict[str, Scorer] | None = None,
     ) -> None:
         super().__init__()
         frame = inspect.currentframe()
         assert frame is not None
-        # Only the outermost constructor's arguments are sure to rebuild a subclass.
-        arguments = collect_init_args(frame, [], classes=(Predictor,))[-1]
-        plain = {k: CUSTOM if isinstance(v, nn.Module) else v for k, v in arguments.items()}
-        self.save_hyperparameters(plain, logger=False)
+        given = internals.constructor_arguments(frame, Predictor)
+        self.save_hyperparameters({k: arguments.plain(v) for k, v in given.items()}, logger=False)
+        self._cli_arguments = internals.cli_hyperparameters()
         require(
             backbone is None or isinstance(backbone, str | nn.Module),
             f"backbone is a name, an import path or an instance of nn.Module, not {backbone!r}.",
         )
-        given = isinstance(backbone, nn.Module)
-        require(not (given and backbone_args), "backbone_args cannot change a ready-made module.")
+        module = isinstance(backbone, nn.Module)
+        require(not (module and backbone_args), "backbone_args cannot change a ready-made module.")
         require(
             backbone != CUSTOM,
             "This model was trained on a network given as a module. Load it from Python with a "
             "new one: tcri_lightning.load(run, backbone=MyNetwork()). If you trust the run's "
             "config.yaml and it names the network, give that file as --config.",
         )
-        # In a list, the module is not registered a second time.
-        self._given = [backbone] if isinstance(backbone, nn.Module) else []
-        self.backbone_name = backbone if isinstance(backbone, str) else CUSTOM if given else ""
-        self.backbone_args = backbone_args or {}
+        # In a dict, modules are not registered, and so stay out of checkpoints.
+        self._given: dict[str, Any] = {"backbone": backbone, "loss": arguments.own_loss(loss)}
+        self._given |= {"placeholder": nn.Parameter(torch.zeros(1)), "lost": isinstance(loss, str)}
+        self.own_metrics = arguments.own_metrics(metrics)
+        self.backbone_args, self.standardize = backbone_args or {}, standardize
         self.seed = run_seed()
         self.collected = EnvRows()
         self.scores: dict[Split, Scores] = {}
-        """Each split's latest scores. After `fit`, `val` describes the weights that were kept."""
+        """Each split's latest scores. In and after `fit`, `val` describes the weights to keep."""
         self.frozen: dict[str, Tensor] = {}
         """The weights of the data's frozen backbone, kept so that restoring downloads nothing."""
-        self.outcome: dict[str, Any] = {}
-        """What training decided, as plain data: it is saved in checkpoints and results."""
+        self._foreign = self._hands_back = False
+        self._adopted: EnvData | None = None
 
     @classmethod
     def class_path(cls) -> str:
@@ -81,143 +109,243 @@ class Predictor(LightningModule):
         return f"{__package__ if public else cls.__module__}.{cls.__qualname__}"
 
     @property
+    def built(self) -> bool:
+        """Whether the model has met its data or its checkpoint."""
+        return "spec" in vars(self)
+
+    @property
     def given_backbone(self) -> nn.Module | None:
         """The backbone, if it was given as a module."""
-        return self._given[0] if self._given else None
+        backbone = self._given["backbone"]
+        return backbone if isinstance(backbone, nn.Module) else None
+
+    @property
+    def backbone_name(self) -> str:
+        """The backbone's name or import path, or `custom` for a module."""
+        return self.family.name
 
     @property
     def data(self) -> EnvData:
-        """The attached Trainer's DataModule."""
-        data = getattr(self.trainer, "datamodule", None)
-        require(
-            hasattr(data, "train_sample"),
-            "Give the Trainer a MultiEnvDataModule, as in trainer.fit(model, FromDatasets(...)).",
-        )
-        return cast(EnvData, data)
+        """The attached Trainer's data."""
+        data = self._find_data()
+        require(data, "Give the Trainer a MultiEnvDataModule, or a dict of DataLoaders.")
+        assert data is not None
+        return data
 
-    def build(self, spec: Spec, sample: EnvBatch | None = None) -> None:
-        """Make the networks: for training on `sample`, or without one for a checkpoint to fill."""
-        self.spec, self.task = spec, Task(spec)
-        self.backbone_name = self.backbone_name or default_backbone(spec)
-        self._sample = sample
+    def _find_data(self) -> EnvData | None:
+        data = self._adopted or internals.datamodule(self.trainer)
+        return data if hasattr(data, "train_sample") else None
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Until there are weights, a placeholder that `fit` replaces in any optimizer."""
+        return super().parameters(recurse) if self.built else iter([self._given["placeholder"]])
+
+    def build(
+        self, spec: Spec, sample: EnvBatch | None = None, saved: Mapping[str, Any] | None = None
+    ) -> None:
+        """Make the networks: for training on `sample`, or for the checkpoint `saved` to fill."""
+        saved = saved or {}
+        self.spec, self.task = spec, task_of(spec)
+        self.task.loss = self._given["loss"]
+        self._foreign = saved.get("foreign", False)
+        chosen = self._given["backbone"]
+        if chosen is None:
+            chosen = saved.get("backbone") or default_backbone(spec)
+        self.family = find_backbone(chosen, self.backbone_args, self._foreign)
+        self._sample, self._width = sample, saved.get("feature_width")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive(self.seed, "weights"))
-            self.network = self.new_network()
+            self.network = self.new_network(self.given_backbone)
             self.build_extras()
         self._sample = None
 
     def build_extras(self) -> None:
         """Add a method's own modules. `spec`, `task`, `network` and `feature_width` are set."""
 
-    def new_network(self) -> Network:
-        """A freshly initialised predictor."""
-        shape, sample, name = self.spec["input_shape"], self._sample, self.backbone_name
-        if self._given:
-            backbone = copy.deepcopy(self._given[0]) if hasattr(self, "network") else self._given[0]
-        else:
-            outputs = self.task.outputs
-            backbone = build_backbone(name, self.backbone_args, shape, outputs, sample is not None)
+    def new_network(self, backbone: nn.Module | None = None) -> Network:
+        """A predictor on this backbone, or on a fresh one."""
+        shape, sample, family = self.spec["input_shape"], self._sample, self.family
+        if backbone is None:
+            backbone = copy.deepcopy(self.given_backbone)
+        if backbone is None:
+            backbone = family.build(shape, self.task.outputs, download=sample is not None)
+        # Token numbers are no quantities, except to a network of ours that would read them as such.
+        tokens = self.spec["inputs"].get("integers") and not family.dense
         front: nn.Module = nn.Identity()
-        if len(shape) == 1 and name in ("linear", "mlp"):
+        wanted = family.standardizes and self.standardize is not False and not self._foreign
+        if wanted and len(shape) == 1 and not tokens:
             front = Front(shape[0])
             if sample is not None:
-                front.fit(sample.x, whiten=name == "linear")
-        dtype = torch.long if self.spec["inputs"].get("integers") else torch.get_default_dtype()
-        self.feature_width = feature_width(backbone, torch.zeros(2, *shape, dtype=dtype))
-        head = Gain() if name == "linear" else nn.Linear(self.feature_width, self.task.outputs)
+                front.fit(sample.x, whiten=family.linear)
+        if self._width is None:
+            dtype = torch.long if tokens else torch.get_default_dtype()
+            example = sample.x[0] if sample and not shape else torch.zeros(2, *shape, dtype=dtype)
+            self._width = feature_width(backbone, example)
+        self.feature_width = self._width
+        head = Gain() if family.linear else nn.Linear(self._width, self.task.outputs)
         return Network(front, backbone, head)
-
-    def sample_size(self, values: int = 2**24) -> int:
-        """How many training rows to look at outside the training loop."""
-        return min(20_000, values // math.prod(self.data.spec["input_shape"]))
 
     def setup(self, stage: str) -> None:
         require(
             self.trainer.precision not in ("16-true", "bf16-true"),
             "True half precision would round targets and penalties. Use bf16-mixed or 16-mixed.",
         )
-        if stage == "predict":
-            return
-        limit = getattr(self.trainer, f"limit_{'test' if stage == 'test' else 'val'}_batches")
-        require(
-            vars(self.trainer)["fast_dev_run"]
-            or limit == 0
-            or (limit == 1 and isinstance(limit, float)),
-            "Limiting validation or test batches would leave out whole environments. Lower "
-            "val_fraction instead.",
-        )
-        if hasattr(self, "spec"):
-            self.data.use_spec(self.spec, self.frozen)
-        elif stage == "fit":
-            flat = len(self.data.spec["input_shape"]) == 1
-            self.build(self.data.spec, self.data.train_sample(self.sample_size() if flat else 0))
-            self.frozen = self.data.frozen
+        data = self._find_data()
+        if data and stage != "predict":
+            limit = getattr(self.trainer, f"limit_{'test' if stage == 'test' else 'val'}_batches")
+            require(
+                vars(self.trainer)["fast_dev_run"]
+                or limit == 0
+                or (limit == 1 and isinstance(limit, float)),
+                "Limiting validation or test batches would leave out whole environments. Lower "
+                "val_fraction instead.",
+            )
+        if data and self.built and stage != "fit":
+            data.use_spec(self.spec, self.frozen)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Predictions in the target's units, shape (rows,), or probabilities, (rows, classes)."""
+    def teardown(self, stage: str) -> None:
+        self._adopted = None
+        self._hands_back = stage == "fit" and internals.returns_state_dict_only(self.trainer)
+
+    def forward(self, x: Any) -> Tensor:
+        """Predictions in the target's units, shape (rows,), or probabilities, (rows, classes).
+
+        Several targets have a column each.
+        """
         return self.task.decode(widen(self.network(x)))
 
-    def predict_step(self, batch: Tensor | EnvBatch, batch_idx: int = 0) -> Tensor:
-        x = batch if isinstance(batch, Tensor) else batch[0]
-        return self.task.decode(self.network(x).cpu().double())
+    def _require_built(self) -> None:
+        require(self.built, "This model is untrained. Fit it, or load a run.")
 
-    def evaluate(self, x: Tensor) -> Tensor:
-        """The outputs to collect in validation and testing."""
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        self._require_built()
+        ours = isinstance(batch, EnvBatch)
+        outputs = self.network(batch.x if ours else self._unpack(batch, labelled=False)[0])
+        return self.task.decode((outputs[batch.env >= 0] if ours else outputs).cpu().double())
+
+    def _unpack(self, batch: Any, labelled: bool = True) -> tuple[Any, Any]:
+        """A user's own batch, with its inputs as the network takes them."""
+        x, y = (batch, None) if isinstance(batch, Parts) else unpack(batch, labelled)
+        if isinstance(x, Tensor) and x.dtype == torch.float64:
+            x = x.to(self.dtype)
+        return x[:, None] if isinstance(x, Tensor) and x.ndim == 1 else x, y
+
+    def _env_batch(self, batch: Any, loader: int) -> EnvBatch:
+        """A user's own loader is one environment, and its targets are in their own labels."""
+        if isinstance(batch, EnvBatch):
+            return batch
+        x, y = self._unpack(batch)
+        y = y.flatten() if y[0].numel() == 1 else y
+        indexed = any(isinstance(label, str) for label in self.task.classes)
+        y = y.long() if indexed else self.task.prepare(y, None)
+        return EnvBatch(x, y, torch.full([len(y)], loader, device=y.device))
+
+    def evaluate(self, x: Any) -> Tensor:
+        """The outputs to collect in validation and testing, with the predictor's first."""
         outputs: Tensor = self.network(x)
         return outputs
 
-    def validation_step(self, batch: EnvBatch, batch_idx: int = 0) -> None:
-        require(hasattr(self, "spec"), "This model is untrained. Fit it, or load a run.")
-        self.collected.update(widen(self.evaluate(batch.x)), batch.y, batch.env)
+    def predicting(self, outputs: Tensor) -> Tensor:
+        """The predictor's part of what `evaluate` gave."""
+        return outputs
 
-    def test_step(self, batch: EnvBatch, batch_idx: int = 0) -> None:
-        self.validation_step(batch)
+    def validation_step(
+        self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0
+    ) -> dict[str, Tensor]:
+        """Collect a batch's outputs. Callbacks get its `loss`, `predictions`, `y` and `env`."""
+        self._require_built()
+        x, y, env = self._env_batch(batch, dataloader_idx)
+        outputs = widen(self.evaluate(x))
+        self.collected.update(outputs, y, env)
+        outputs, known = self.predicting(outputs), self.task.known(y)
+        encoded = self.task.encode(y[known], outputs.dtype)
+        with torch.autocast(self.device.type, enabled=False):
+            loss = self.task.risks(outputs[None, known], encoded[None])[0]
+        return {"loss": loss, "predictions": self.task.decode(outputs), "y": y, "env": env}
 
-    def take_rows(self) -> Evaluated:
-        """All ranks' outputs since the last call."""
-        rows: Evaluated = self.collected.compute()
+    def test_step(
+        self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0
+    ) -> dict[str, Tensor]:
+        return self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def take_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """All ranks' outputs, targets and environments since the last call."""
+        rows: tuple[Tensor, Tensor, Tensor] = self.collected.compute()
         self.collected.reset()
         return rows
 
     def on_validation_epoch_end(self) -> None:
-        self.report("val", self.take_rows())
+        self._report("val", self.trainer.val_dataloaders)
 
     def on_test_epoch_end(self) -> None:
-        self.report("test", self.take_rows())
+        self._report("test", self.trainer.test_dataloaders)
 
-    def report(self, split: Split, rows: Evaluated) -> None:
-        """Score a split and log it."""
-        self.scores[split] = score(rows, self.task, self.data.env_names(split))
-        for metric, summary in self.scores[split].items():
-            values = {f"env/{name}": value for name, value in summary["envs"].items()}
-            values |= {"mean": summary["mean"], "worst": summary["worst"]}
-            self.log_values({f"{split}/{metric}/{key}": value for key, value in values.items()})
+    def _report(self, split: Split, served: Any) -> None:
+        names = loaders.env_names(served, split)
+        self.scores[split] = score(*self.take_rows(), self.task, names, self.own_metrics)
+        self.log_values(tags(split, self.scores[split]))
 
-    def log_values(self, values: dict[str, float | None]) -> None:
+    def log_values(self, values: Mapping[str, float | None]) -> None:
         """Log the defined ones among values that every rank already agrees on."""
         self.log_dict({key: value for key, value in values.items() if value is not None})
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["tcri"] = {
+    def describe_state(self) -> dict[str, Any]:
+        """What rebuilds this model, beside its weights."""
+        return {
             "format": FORMAT,
             "class": self.class_path(),
+            "arguments": dict(self.hparams),
             "backbone": self.backbone_name,
+            "foreign": self._foreign,
+            "feature_width": self._width,
             "seed": self.seed,
             "spec": self.spec,
-            "outcome": self.outcome,
-            "scores": self.scores,
+            "scores": dict(self.scores),
             "frozen": self.frozen,
         }
 
+    def restore_state(self, saved: Mapping[str, Any]) -> None:
+        """Take over what `describe_state` gave, with networks that its weights fit."""
+        self.seed, self.scores, self.frozen = saved["seed"], dict(saved["scores"]), saved["frozen"]
+        if not self.built or self.spec != saved["spec"] or self._foreign != saved["foreign"]:
+            self.build(saved["spec"], saved=saved)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["tcri"] = self.describe_state()
+        if self._cli_arguments is not None:
+            checkpoint["hyper_parameters"] = self._cli_arguments
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         migrate(checkpoint)
-        saved = checkpoint["tcri"]
-        self.seed, self.outcome, self.scores = saved["seed"], saved["outcome"], saved["scores"]
-        self.frozen = saved["frozen"]
-        migrated = saved["spec"].get("migrated")
-        if not hasattr(self, "spec") or (migrated and self.spec != saved["spec"]):
-            self.backbone_name = self.backbone_name or saved["backbone"]
-            self.build(saved["spec"])
-        stages = ("fit", "validate", "test") if migrated else ("validate", "test")
-        if self._trainer is not None and self.trainer.state.fn in stages:
-            self.data.use_spec(self.spec, self.frozen)
+        self.restore_state(checkpoint["tcri"])
+        trainer = internals.attached(self)
+        if trainer and trainer.state.fn and (data := self._find_data()):
+            data.use_spec(self.spec, self.frozen)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if self._hands_back:
+            buffer = io.BytesIO()
+            torch.save(self.describe_state(), buffer)
+            state[_HANDED_BACK] = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Also takes what a spawned process hands back, whose model was built only there."""
+        if _HANDED_BACK in state_dict:
+            state_dict = dict(state_dict)
+            packed = io.BytesIO(state_dict.pop(_HANDED_BACK).numpy().tobytes())
+            saved = torch.load(packed, map_location="cpu", weights_only=True)
+            vars(self).pop("spec", None)
+            self.restore_state(saved)
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+
+def tags(prefix: str, scores: Scores, envs: bool = True) -> dict[str, float | None]:
+    """Scores under the names that loggers show."""
+    found: dict[str, float | None] = {}
+    for metric, summary in scores.items():
+        values = {f"env/{name}": value for name, value in summary["envs"].items() if envs}
+        values |= {"mean": summary["mean"], "worst": summary["worst"]}
+        found |= {f"{prefix}/{metric}/{key}": value for key, value in values.items()}
+    return found

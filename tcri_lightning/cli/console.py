@@ -1,81 +1,17 @@
 """What the commands print."""
 
-import logging
 import sys
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tcri_lightning.metrics import Scores
-from tcri_lightning.progress import progress
+from tcri_lightning.core.results import Scores
 
 MAX_ROWS = 20
-_NOT_APPLICABLE = (
-    "does not have many workers",
-    "dataloader is not resumable",
-    "is smaller than the logging interval",
-    r"module\(s\) in eval mode",
-    "sync_dist=True",
-    "it is recommended to use `Trainer\\(devices=1",
-    "LeafSpec",
-    "`srun` command is available",
-)
-
-
-def quiet_lightning() -> None:
-    """Silence Lightning's banners, and its advice that our loaders and metrics make needless."""
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for text in _NOT_APPLICABLE:
-        warnings.filterwarnings("ignore", f"(?s).*{text}")
-
-
-class Progress(ProgressBar):
-    """One bar over a run's steps, since a run is one long epoch."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.shown = True
-        self.bar: Any = None
-
-    @staticmethod
-    def among(callbacks: Iterable[Callback]) -> bool:
-        """Whether there is a progress bar already."""
-        return any(isinstance(callback, ProgressBar) for callback in callbacks)
-
-    def disable(self) -> None:
-        self.shown = False
-
-    def enable(self) -> None:
-        self.shown = True
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        name, done = type(pl_module).__name__, trainer.global_step
-        self.bar = progress(name, total=pl_module.steps, initial=done, disable=not self.shown)
-
-    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self.bar.update(trainer.global_step - self.bar.n)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.bar is not None:
-            latest = trainer.callback_metrics
-            keys = latest.keys() & {"val/mse/worst", "val/accuracy/worst"}
-            self.bar.set_postfix({key: float(latest[key]) for key in keys}, refresh=False)
-
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        if self.bar is not None:
-            self.bar.close()
-        self.bar = None
-
-    def on_exception(self, *args: Any, **kwargs: Any) -> None:
-        self.on_train_end()
 
 
 def figure(value: float | None) -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from tcri_lightning.cli import COMMANDS, fit
+from tcri_lightning.api.config.lightning_cli import TcriCLI
+from tcri_lightning.api.training import train
+from tcri_lightning.cli import COMMANDS
 from tcri_lightning.cli.console import figure, show_table
-from tcri_lightning.cli.lightning_cli import TcriCLI
 from tcri_lightning.runs import load
 from tcri_lightning.runs.folder import RunFolder
 
@@ -25,8 +26,8 @@ def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("ERM", "IRM", "TCRI"):
             folder = RunFolder(Path(options.run or scratch) / name)
-            cli = TcriCLI("fit", ["--config", f"chain_{name.lower()}"], fit.add_options)
-            fit.train(cli, folder)
+            cli = TcriCLI(["--config", f"chain_{name.lower()}"])
+            train(cli.job(), folder)
             model = load(folder.path)
             cli.new_trainer(folder.path, []).test(model, cli.datamodule, verbose=False)
             folder.update_results(model, test=model.scores["test"])

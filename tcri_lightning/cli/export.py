@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tcri_lightning.cli.parser import Parser
+from tcri_lightning.api.config.parser import Parser
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.errors import listing, require
 from tcri_lightning.runs import export

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from tcri_lightning.cli.parser import Parser
+from tcri_lightning.api.config.parser import Parser
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import listing, require

@@ -3,25 +3,10 @@
 import argparse
 from pathlib import Path
 
-from tcri_lightning import configs
+from tcri_lightning.api.config.presets import presets
 from tcri_lightning.cli import COMMANDS
 from tcri_lightning.errors import require, unknown
 from tcri_lightning.files import write_text
-
-
-def presets() -> dict[str, Path]:
-    """Each preset's file, by name."""
-    return {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yaml"))}
-
-
-def find_config(name: str) -> Path:
-    """The user's file of this name, or else the preset."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        return path
-    if name not in presets():
-        raise unknown("file or preset", name, [*presets(), *map(str, path.parent.glob("*.y*ml"))])
-    return presets()[name]
 
 
 def main(arguments: list[str]) -> None:

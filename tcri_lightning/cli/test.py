@@ -2,10 +2,11 @@
 
 from contextlib import nullcontext
 
+from tcri_lightning.api.training import record_test
 from tcri_lightning.cli.console import show_scores
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.errors import require
-from tcri_lightning.runs.folder import locked, read_record
+from tcri_lightning.runs.folder import locked
 
 INCIDENTAL = ("data.num_workers", "data.cache", "data.allow_unseen")
 
@@ -25,16 +26,8 @@ def main(arguments: list[str]) -> None:
         trainer.test(model, data, verbose=False)
         if not trainer.is_global_zero:
             return
-        scores = model.scores["test"]
         print(*data.notes, sep="\n", end="\n" if data.notes else "")
-        show_scores("Held-out environments", scores)
-        if own and changed:
-            # Scores on other data must not replace the run's own.
-            name = " ".join(f"--{key} {value}" for key, value in changed.items())
-            earlier = read_record(folder.results) if folder.results.exists() else {}
-            others = earlier.get("other_tests", {}) | {name: scores}
-            folder.update_results(model, other_tests=others, test=earlier.get("test", scores))
-            print(f"\nSaved under other_tests in {folder.results}.")
-        elif own:
-            folder.update_results(model, test=scores, test_notes=data.notes)
-            print(f"\nSaved in {folder.results}.")
+        show_scores("Held-out environments", model.scores["test"])
+        if own:
+            record_test(model, data.notes, folder, changed)
+            print(f"\nSaved {'under other_tests ' if changed else ''}in {folder.results}.")

@@ -12,11 +12,18 @@ from typing import Any
 
 from tcri_lightning import datamodules
 from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.api.config.identity import (
+    Config,
+    check_model,
+    flatten,
+    model_options,
+    read_config,
+)
+from tcri_lightning.api.config.lightning_cli import TcriCLI
+from tcri_lightning.api.config.parser import Parser
+from tcri_lightning.api.methods import split_model_options
 from tcri_lightning.backbones import import_backbone, is_import_path
-from tcri_lightning.cli.identity import check_model, flatten, read_config
-from tcri_lightning.cli.lightning_cli import Config, TcriCLI
-from tcri_lightning.cli.methods import split_model_options
-from tcri_lightning.cli.parser import Parser
+from tcri_lightning.cli import COMMANDS
 from tcri_lightning.errors import UserError, require
 from tcri_lightning.runs import load
 from tcri_lightning.runs.checkpoints import read_checkpoint
@@ -75,17 +82,19 @@ class Trained:
         named: Config = {}
         if not (given.config or any(word.endswith("help") for word in arguments)):
             arguments, named = _take_model_options(arguments)
-        self.cli = cli = TcriCLI(command, arguments, add_all, saved)
+        self.cli = cli = TcriCLI(arguments, command, COMMANDS[command], add_all, saved)
         require(given.run or given.ckpt_path, f"Name the run, as in tcri {command} --run DIR.")
         self.path = Path(given.ckpt_path) if given.ckpt_path else self.folder.trained()
         backbone = None
         if named or cli.model is not None:
             checkpoint = read_checkpoint(self.path)
             if cli.model is not None:
-                named, backbone = cli.model_options(checkpoint), cli.model.given_backbone
+                named, backbone = model_options(cli.model, checkpoint), cli.model.given_backbone
             check_model(named, checkpoint, self.path)
             _import_named(named)
         self.model = load(self.path, backbone)
+        if cli.model is not None:
+            self.model.own_metrics = cli.model.own_metrics
         before = dict(flatten(saved if "data" in saved else stored))
         self.changed = {
             name: value

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
+from tcri_lightning.core.batches import Batch, EnvBatch, join
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.seeds import derive
-from tcri_lightning.types import Batch, EnvBatch
 
 
 class Steps(Dataset[dict[str, Batch]]):
@@ -49,8 +49,12 @@ class Steps(Dataset[dict[str, Batch]]):
         """Several shuffles end to end, since a small environment needs many for one batch."""
         if name not in self._blocks or self._blocks[name][0] != block:
             rng = np.random.default_rng(derive(self.seed, "order", name, block))
-            rows = np.tile(np.arange(len(self.envs[name])), (shuffles, 1))
-            self._blocks[name] = block, torch.from_numpy(rng.permuted(rows, axis=1).ravel())
+            size, weights = len(self.envs[name]), self.envs[name].weights
+            if weights is None:
+                rows = rng.permuted(np.tile(np.arange(size), (shuffles, 1)), axis=1).ravel()
+            else:
+                rows = rng.choice(size, shuffles * size, p=(weights / weights.sum()).numpy())
+            self._blocks[name] = block, torch.from_numpy(rows)
         return self._blocks[name][1]
 
 
@@ -59,6 +63,7 @@ class Pages(Dataset[EnvBatch]):
 
     def __init__(self, envs: dict[str, Rows], size: int, rank: int = 0, ranks: int = 1) -> None:
         self.envs, self.size, self.rank, self.ranks = list(envs.values()), size, rank, ranks
+        self.env_names = list(envs)
         self.ends: list[int] = np.cumsum([len(rows) for rows in self.envs]).tolist()
 
     def __len__(self) -> int:
@@ -72,26 +77,28 @@ class Pages(Dataset[EnvBatch]):
 
     def _read(self, start: int, stop: int) -> EnvBatch:
         parts = []
-        for env, (rows, end) in enumerate(zip(self.envs, self.ends, strict=True)):
+        for index, (rows, end) in enumerate(zip(self.envs, self.ends, strict=True)):
             first = end - len(rows)
             if first < stop and start < end:
                 picked = torch.arange(max(start, first), min(stop, end)) - first
-                parts.append((rows.inputs(picked), rows.y[picked], torch.full_like(picked, env)))
-        return EnvBatch(*(torch.cat(column) for column in zip(*parts, strict=True)))
+                parts.append((rows.inputs(picked), rows.y[picked], torch.full_like(picked, index)))
+        x, y, env = zip(*parts, strict=True)
+        return EnvBatch(join(x), torch.cat(y), torch.cat(env))
 
 
 class Counter(DistributedSampler[int]):
-    """Counts up to `stop` from wherever `start()` says when iteration begins.
+    """Counts `length` numbers from wherever `start()` says when iteration begins.
 
     The datasets above shard themselves. Being a DistributedSampler stops any Trainer from
     replacing this with one that would shard them again.
     """
 
-    def __init__(self, stop: int, start: Callable[[], int] = int) -> None:
-        self.stop, self.start = stop, start
+    def __init__(self, length: int, start: Callable[[], int] = int) -> None:
+        self.length, self.start = length, start
 
     def __len__(self) -> int:
-        return self.stop
+        return self.length
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(self.start(), self.stop))
+        start = self.start()
+        return iter(range(start, start + self.length))

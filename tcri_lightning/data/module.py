@@ -3,9 +3,9 @@
 import math
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import yaml
@@ -13,23 +13,18 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from tcri_lightning.core.batches import Batch, EnvBatch, Parts
+from tcri_lightning.core.spec import Spec, Split
+from tcri_lightning.core.tasks import kind_of, task_of
+from tcri_lightning.data import epochs, targets
 from tcri_lightning.data.loading import Counter, Pages, Steps
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.data.splits import MIN_ROWS, split_environments, too_small
-from tcri_lightning.data.targets import (
-    encode_targets,
-    find_classes,
-    find_limits,
-    find_moments,
-    unknown_labels,
-)
 from tcri_lightning.errors import UserError, listing, require, unknown
-from tcri_lightning.functional.outliers import isolated, outside
 from tcri_lightning.seeds import derive, run_seed
-from tcri_lightning.types import Batch, EnvBatch, Label, Spec, Split
 
 MAX_ENVS = 1_000
-VALIDATIONS = 30
+SMALL_BATCH = 32
 
 
 @dataclass
@@ -48,7 +43,7 @@ class MultiEnvDataModule(LightningDataModule):
     Args:
         test_envs: Environments to hold out. They never reach `fit`.
         batch_size: Rows per environment in each step, summed over all devices. By default 256,
-            or 32 for inputs of more than 10,000 values, such as photographs.
+            or 32 for inputs of more than 10,000 values, such as photographs, or of no fixed shape.
         val_fraction: The share of each training environment kept for validation.
         num_workers: Processes that load batches. Results do not depend on it.
         seed: Seeds splits, row order and simulated data. By default, the run's seed.
@@ -78,8 +73,10 @@ class MultiEnvDataModule(LightningDataModule):
         self.num_workers = num_workers
         self.seed = run_seed() if seed is None else seed
         self.skip_small_envs, self.keep_far = skip_small_envs, keep_far
-        self.labels: list[Label] | None = None
-        """Set by `load` if its integer targets stand for these labels."""
+        self.labels: list[Any] | None = None
+        """Set by `load` if its integer targets stand for these labels, or lists of them."""
+        self.target_names: list[str] = []
+        """Set by `load` to name several targets."""
         self.notes: list[str] = []
         """What reading the data inferred or left out, to show the user."""
         self.objections: list[str] = []
@@ -92,6 +89,10 @@ class MultiEnvDataModule(LightningDataModule):
     def load(self) -> dict[str, Rows]:
         """Read or make every environment."""
         raise NotImplementedError
+
+    def load_validation(self) -> dict[str, Rows]:
+        """The source's own validation rows. Without any, they are drawn from the training rows."""
+        return {}
 
     def default_test_envs(self, names: list[str]) -> list[str]:
         """The environments held out when the user names none."""
@@ -139,9 +140,10 @@ class MultiEnvDataModule(LightningDataModule):
         require(len(held) < len(names), "Every environment is in test_envs. Leave one to train on.")
         return [name for name in names if name not in held]
 
-    def use_spec(self, spec: Spec, frozen: dict[str, Tensor]) -> None:
-        """Serve data to an already trained model, with its classes and preprocessing."""
-        if "_prepared" not in vars(self) or self.spec != spec:
+    def use_spec(self, spec: Spec | None, frozen: dict[str, Tensor]) -> None:
+        """Serve data with a trained model's classes and preprocessing, or with None their own."""
+        served = self.spec if spec and "_prepared" in vars(self) else self.trained
+        if served != spec:
             vars(self).pop("_prepared", None)
             self.trained, self.frozen = spec, frozen
 
@@ -159,15 +161,22 @@ class MultiEnvDataModule(LightningDataModule):
             raise UserError(
                 f"The model was trained on {listing(seen)}, so it cannot be tested there."
             )
-        fitting = self._without_small(fitting)
-        train, val = split_environments(fitting, self.val_fraction, self.seed)
-        parts: dict[Split, dict[str, Rows]] = {"train": train, "val": val, "test": test}
-        limits = self._drop_far_targets(parts)
+        train, val = fitting, self.load_validation()
+        require(not val.keys() & test.keys(), "A test environment cannot give validation rows.")
+        if not val:
+            fitting = self._without_small(fitting)
+            train, val = split_environments(dict(fitting), self.val_fraction, self.seed)
+        parts: dict[Split, dict[str, Rows]] = {"train": dict(train), "val": val, "test": test}
+        train = parts["train"]
+        limits = self.trained["target_limits"] if self.trained else targets.find_limits(train)
+        limits = limits if self.screened else []
+        self.notes += targets.drop_far(parts, limits, self.where)
         spec = self.trained or self._describe(train, fitting, limits)
-        self._note_unknown_labels(test, spec)
+        task = task_of(spec)
+        self.notes += targets.unknown_labels(test, task, self.labels)
         for part in parts.values():
             for name, rows in part.items():
-                rows = encode_targets(rows, spec, self.labels)
+                rows = replace(rows, y=task.prepare(rows.y, self.labels))
                 part[name] = self.encode_inputs(rows, spec["inputs"])
         if self.trained is None:
             spec["digest"] = self._digest(train, val)
@@ -184,69 +193,29 @@ class MultiEnvDataModule(LightningDataModule):
             self.notes.append(f"Left out {len(small):,} small environment(s): {sizes}.")
         return {name: rows for name, rows in envs.items() if name not in small}
 
-    def _drop_far_targets(self, parts: dict[Split, dict[str, Rows]]) -> list[float]:
-        """Leave out the rows whose target is a stray, and return the limits that tell."""
-        if self.trained:
-            limits = self.trained["target_limits"]
-        else:
-            regression = next(iter(parts["train"].values())).y.is_floating_point()
-            limits = find_limits(parts["train"]) if regression else []
-        if not (limits and self.screened):
-            return []
-        places = []
-        for split, envs in parts.items():
-            for name, rows in envs.items():
-                far = (isolated if split == "test" else outside)(rows.y, limits)
-                for y, position in zip(rows.y[far], rows.positions[far].tolist(), strict=True):
-                    places.append(f"{y:g} ({self.where(name, position)})")
-                if far.any():
-                    envs[name] = rows.subset((~far).nonzero()[:, 0])
-                    require(
-                        len(envs[name]),
-                        f"The target {places[-1]} lies far from all others, and {name!r} has too "
-                        "few rows to spare it. Correct it, or set keep_far.",
-                    )
-        if places:
-            self.notes.append(
-                f"Dropped {len(places):,} row(s) whose target lies far from all others: "
-                f"{listing(places, 5, 500)}. To use them, set keep_far."
-            )
-        return limits
-
-    def _note_unknown_labels(self, test: dict[str, Rows], spec: Spec) -> None:
-        for name, rows in test.items():
-            if strange := unknown_labels(rows, spec, self.labels):
-                self.notes.append(
-                    f"{len(strange):,} of {len(rows):,} rows of {name} have a class that training "
-                    f"never saw, and count as errors: {listing(dict.fromkeys(strange), 5)}."
-                )
-
     def check_test(self) -> None:
         """Refuse held-out environments that cannot be scored."""
         require(self.rows("test"), "No environment is held out. Name some in test_envs.")
         require(not self.objections, "\n".join(self.objections))
 
     def _describe(
-        self, train: dict[str, Rows], fitting: dict[str, Rows], limits: list[float]
+        self, train: dict[str, Rows], fitting: dict[str, Rows], limits: list[list[float]]
     ) -> Spec:
-        first = next(iter(train.values()))
-        regression = first.y.is_floating_point()
-        mean, scale = find_moments(train) if regression else (0.0, 1.0)
+        y, seen = (torch.cat([rows.y for rows in envs.values()]) for envs in (train, fitting))
+        target = kind_of(y).fit(y, seen, self.labels, self.target_names)
         inputs = self.fit_inputs(train)
-        example = self.encode_inputs(first, inputs).inputs(torch.tensor([0]))
-        return Spec(
-            task="regression" if regression else "classification",
-            input_shape=list(example.shape[1:]),
-            classes=[] if regression else find_classes(fitting, self.labels),
-            target_mean=mean,
-            target_scale=scale,
-            screened=self.screened,
-            target_limits=limits,
-            train_envs=list(train),
-            columns=self.input_columns(inputs),
-            inputs=inputs,
-            digest="",
-        )
+        example = self.encode_inputs(next(iter(train.values())), inputs).inputs(torch.tensor([0]))
+        shaped = isinstance(example, Tensor) and inputs.get("kind") != "objects"
+        described: dict[str, Any] = {
+            "input_shape": list(example.shape[1:]) if shaped else [],
+            "screened": self.screened,
+            "target_limits": limits,
+            "train_envs": list(train),
+            "columns": self.input_columns(inputs),
+            "inputs": inputs,
+            "digest": "",
+        }
+        return cast(Spec, {**target, **described})
 
     def _digest(self, *splits: dict[str, Rows]) -> str:
         parts = [f"{name} {self.digest(rows)}" for envs in splits for name, rows in envs.items()]
@@ -280,7 +249,8 @@ class MultiEnvDataModule(LightningDataModule):
     @property
     def batch_size(self) -> int:
         """Rows per environment in each step."""
-        return self._batch_size or (32 if math.prod(self.spec["input_shape"]) > 10_000 else 256)
+        shape = self.spec["input_shape"]
+        return self._batch_size or (256 if shape and math.prod(shape) <= 10_000 else SMALL_BATCH)
 
     @property
     def train_rows(self) -> int:
@@ -296,74 +266,59 @@ class MultiEnvDataModule(LightningDataModule):
             name: env.subset(torch.randperm(len(env), generator=generator)[:share])
             for name, env in envs.items()
         }
-        return Pages(drawn, share * len(envs))[0]
+        if self.spec["input_shape"]:
+            return Pages(drawn, share * len(envs))[0]
+        pages = Pages(drawn, self.batch_size)
+        x, y, env = zip(*(pages[at] for at in range(len(pages))), strict=True)
+        parts = Parts(part for page in x for part in (page if isinstance(page, Parts) else [page]))
+        return EnvBatch(parts, torch.cat(y), torch.cat(env))
 
-    @property
-    def steps(self) -> int:
-        """The optimizer steps of the attached Trainer's run.
+    def _pass_batches(self) -> int:
+        return math.ceil(max(map(len, self.rows("train").values())) / self.batch_size)
 
-        All of them make one Lightning epoch. `max_epochs` counts passes over the largest
-        environment.
-        """
-        trainer = self.trainer
+    def plan(self, trainer: Trainer | None = None) -> epochs.Plan:
+        """The length of a Trainer's run and of its epochs. By default, the attached Trainer's."""
+        trainer = trainer or self.trainer
         assert trainer is not None
-        self.check_trainer(trainer)
-        largest = max(map(len, self.rows("train").values()))
-        per_pass = math.ceil(largest / (self.batch_size * trainer.accumulate_grad_batches))
-        limits = [trainer.max_steps, (trainer.max_epochs or -1) * per_pass]
-        steps, every = min(limit for limit in limits if limit > 0), trainer.val_check_interval
         require(
-            isinstance(every, float)
-            or (every and every <= steps * trainer.accumulate_grad_batches),
-            f"val_check_interval is a share of the run or a number of batches, up to its {steps}.",
-        )
-        return steps
-
-    def check_trainer(self, trainer: Trainer) -> None:
-        """Refuse Trainer settings that do not apply to a run of one long epoch."""
-        # The Trainer sets these attributes from outside its class.
-        limit, flags = trainer.limit_train_batches, vars(trainer)
-        require(
-            flags["fast_dev_run"]
-            or (limit == 1 and isinstance(limit, float) and not flags["overfit_batches"]),
-            "A run is one long epoch, so limit_train_batches and overfit_batches do not apply. "
-            "Set max_steps.",
-        )
-        require(
-            trainer.check_val_every_n_epoch in (1, None)
-            and not (trainer.min_epochs or flags["reload_dataloaders_every_n_epochs"]),
-            "A run is one long epoch, so options that count epochs do not apply, other than "
-            "max_epochs. Set val_check_interval or min_steps.",
-        )
-        require(
-            max(trainer.max_steps, trainer.max_epochs or -1) > 0,
-            "Set a positive max_steps or max_epochs on the Trainer.",
+            not vars(trainer)["overfit_batches"],
+            "overfit_batches would validate on training rows of all environments at once. Give "
+            "fewer rows instead.",
         )
         require(
             self.batch_size % trainer.world_size == 0,
             f"{trainer.world_size} devices cannot share a batch_size of {self.batch_size} equally.",
         )
+        return epochs.plan(trainer, self._pass_batches())
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps of the attached Trainer's run."""
+        return self.plan().steps
+
+    @property
+    def epoch_steps(self) -> int:
+        """The optimizer steps of each of its epochs."""
+        return self.plan().epoch_steps
 
     def describe(self) -> list[str]:
         """What was read and inferred, in a few lines."""
         spec, lines = self.spec, []
         for title, envs in (("Training", self.rows("train")), ("Held-out", self.rows("test"))):
             sizes = [f"{name} ({len(rows):,})" for name, rows in envs.items()]
-            lines += [f"{title} environments (rows): {listing(sizes, 8)}."] * bool(sizes)
-        classes = f" of {listing(spec['classes'])}" if spec["classes"] else ""
+            if sizes:
+                lines.append(f"{title} environments (rows): {listing(sizes, 8)}.")
+        named = spec["classes"] or list(spec.get("targets", []))
+        classes = f" of {listing(named)}" if named else ""
         return [f"Task: {spec['task']}{classes}.", *self.notes, *lines]
 
     def train_dataloader(self) -> DataLoader[dict[str, Batch]]:
         rank, ranks = self._placement()
         steps = Steps(self.rows("train"), self.batch_size, self.seed, rank, ranks)
         if (trainer := self.trainer) is None:
-            largest = max(map(len, self.rows("train").values()))
-            return self._loader(steps, Counter(math.ceil(largest / self.batch_size)))
+            return self._loader(steps, Counter(self._pass_batches()))
         each = trainer.accumulate_grad_batches
-        if trainer.val_check_interval == 1.0 and isinstance(trainer.val_check_interval, float):
-            # Lightning's default is once an epoch, which would leave one checkpoint to choose from.
-            trainer.val_check_interval = each * min(self.steps, max(10, self.steps // VALIDATIONS))
-        return self._loader(steps, Counter(self.steps * each, lambda: trainer.global_step * each))
+        return self._loader(steps, Counter(self.plan().batches, lambda: trainer.global_step * each))
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -379,9 +334,14 @@ class MultiEnvDataModule(LightningDataModule):
         self.check_test()
         return self.pages("test")
 
+    def predict_dataloader(self) -> DataLoader[EnvBatch]:
+        """The held-out rows, an environment at a time. Without any, the validation rows."""
+        return self.pages("test" if self.rows("test") else "val")
+
     def pages(self, split: Split) -> DataLoader[EnvBatch]:
         """A split's rows in order, in batches that mix environments."""
-        size = min(8192, max(32, 2**20 // math.prod(self.spec["input_shape"])))
+        shape = self.spec["input_shape"]
+        size = min(8192, max(SMALL_BATCH, 2**20 // math.prod(shape))) if shape else self.batch_size
         pages = Pages(self.rows(split), size, *self._placement())
         return self._loader(pages, Counter(len(pages)))
 
@@ -395,6 +355,7 @@ class MultiEnvDataModule(LightningDataModule):
             sampler=sampler,
             collate_fn=_unchanged,
             num_workers=self.num_workers,
+            persistent_workers=self.num_workers > 0,
             worker_init_fn=_ignore_ctrl_c,
             generator=torch.Generator().manual_seed(self.seed),
         )

@@ -1,42 +1,20 @@
 """The rows of one environment, wherever their inputs are kept."""
 
-import random
 import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 
 class LazyInputs(ABC):
     """Inputs that are read or computed a batch at a time."""
 
     @abstractmethod
-    def read(self, index: Tensor, seeds: Tensor | None) -> Tensor:
+    def read(self, index: Tensor, seeds: Tensor | None) -> Any:
         """The inputs at these positions. In training, `seeds` has one per row for augmentation."""
-
-
-class DatasetInputs(LazyInputs):
-    """The first item of each `(x, y)` pair of a map-style Dataset."""
-
-    def __init__(self, dataset: Dataset[Any]) -> None:
-        self.dataset = dataset
-
-    def read(self, index: Tensor, seeds: Tensor | None) -> Tensor:
-        items = []
-        for place, row in enumerate(index.tolist()):
-            if seeds is not None:
-                seed = int(seeds[place]) % 2**32
-                torch.default_generator.manual_seed(seed)
-                random.seed(seed)
-                np.random.seed(seed)
-            items.append(torch.as_tensor(self.dataset[row][0]))
-        stacked = torch.stack(items)
-        return stacked.float() if stacked.is_floating_point() else stacked
 
 
 @dataclass(frozen=True)
@@ -45,15 +23,18 @@ class Rows:
 
     Attributes:
         x: All inputs, as a tensor or read on demand.
-        y: These rows' targets: floating point for regression, integers for classes.
+        y: These rows' targets: floating point for regression, integers for classes. Several
+            targets a row have the shape (rows, targets).
         index: These rows' positions in `x`. None means all of it, in order.
         groups: Rows of one group, such as a patient, stay on one side of the validation split.
+        weights: How often each row is drawn in training, relative to the others.
     """
 
     x: Tensor | LazyInputs
     y: Tensor
     index: Tensor | None = None
     groups: Tensor | None = None
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -65,10 +46,11 @@ class Rows:
 
     def subset(self, rows: Tensor) -> "Rows":
         """The rows with these numbers."""
-        groups = None if self.groups is None else self.groups[rows]
-        return replace(self, y=self.y[rows], index=self.positions[rows], groups=groups)
+        groups, weights = (None if v is None else v[rows] for v in (self.groups, self.weights))
+        index = self.positions[rows]
+        return replace(self, y=self.y[rows], index=index, groups=groups, weights=weights)
 
-    def inputs(self, rows: Tensor, seeds: Tensor | None = None) -> Tensor:
+    def inputs(self, rows: Tensor, seeds: Tensor | None = None) -> Any:
         """The inputs of the rows with these numbers."""
         index = rows if self.index is None else self.index[rows]
         if isinstance(self.x, Tensor):
@@ -84,8 +66,3 @@ class Rows:
 def checksum(values: Tensor, start: int = 0) -> int:
     """The CRC-32 of a tensor's bytes."""
     return zlib.crc32(values.contiguous().flatten().view(torch.uint8).numpy().data, start)
-
-
-def compact_dtype(mean: float, scale: float) -> torch.dtype:
-    """float32, unless values lie so far from zero that it would blur their differences."""
-    return torch.float64 if abs(mean) > 100 * scale else torch.float32

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tcri_lightning.core.tasks import kind_of
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.errors import require
 from tcri_lightning.seeds import derive
@@ -52,12 +53,13 @@ def split_environments(
 def _stratified(y: Tensor, fraction: float, rng: np.random.Generator) -> Tensor:
     """Evenly spaced rows of a shuffle sorted by class. Every class keeps a row for training."""
     order = torch.from_numpy(rng.permutation(len(y)))
-    if not y.is_floating_point():
+    one_class = y.ndim == 1 and not kind_of(y).regression
+    if one_class:
         order = order[y[order].argsort(stable=True)]
     count = min(max(1, round(fraction * len(y))), len(y) - 2)
     held = torch.zeros(len(y), dtype=torch.bool)
     held[order[((torch.arange(count).double() + 0.5) * len(y) / count).long()]] = True
-    if not y.is_floating_point():
+    if one_class:
         kept = held & torch.isin(y, y[~held])
         held = kept if kept.any() else held
     return held

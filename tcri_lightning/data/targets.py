@@ -1,63 +1,59 @@
-"""What the training environments say about the target."""
+"""Targets that cannot be taken as they are: strays, and classes that training never saw."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from tcri_lightning.data.rows import Rows, compact_dtype
-from tcri_lightning.errors import require
-from tcri_lightning.functional.outliers import usual_range
-from tcri_lightning.types import Label, Spec
+from tcri_lightning.core.spec import Split
+from tcri_lightning.core.tasks import Task, kind_of
+from tcri_lightning.data.rows import Rows
+from tcri_lightning.errors import listing, require
+from tcri_lightning.functional.outliers import isolated, outside, usual_range
 
-MAX_CLASSES = 2_000
+
+def _columns(y: Tensor) -> Tensor:
+    return y.reshape(len(y), -1).T
 
 
-def find_classes(envs: dict[str, Rows], labels: Sequence[Label] | None) -> list[Label]:
-    """The sorted labels that occur. Targets index `labels`, or are the labels if it is None."""
-    codes = torch.cat([rows.y for rows in envs.values()]).unique().tolist()
-    classes = sorted(code if labels is None else labels[code] for code in codes)
-    require(
-        len(classes) > 1,
-        f"Every training row has the class {classes[0]!r}, so there is nothing to learn.",
+def find_limits(envs: dict[str, Rows]) -> list[list[float]]:
+    """For each regression target, the interval outside which it is a stray."""
+    y = torch.cat([rows.y for rows in envs.values()])
+    return [list(usual_range(column)) for column in _columns(y)] if kind_of(y).regression else []
+
+
+def drop_far(
+    parts: dict[Split, dict[str, Rows]], limits: list[list[float]], where: Callable[[str, int], str]
+) -> list[str]:
+    """Take the rows with a stray target out of all splits, and return a note if there are any."""
+    places = []
+    for split, envs in parts.items() if limits else ():
+        beyond = isolated if split == "test" else outside
+        for name, rows in envs.items():
+            columns = _columns(rows.y)
+            far = torch.stack([beyond(*pair) for pair in zip(columns, limits, strict=True)])
+            for column, row in far.nonzero().tolist():
+                places.append(f"{columns[column, row]:g} ({where(name, int(rows.positions[row]))})")
+            if far.any():
+                envs[name] = rows.subset((~far.any(0)).nonzero()[:, 0])
+                require(
+                    len(envs[name]),
+                    f"The target {places[-1]} lies far from all others, and {name!r} has too few "
+                    "rows to spare it. Correct it, or set keep_far.",
+                )
+    note = (
+        f"Dropped {len(places):,} row(s) whose target lies far from all others: "
+        f"{listing(places, 5, 500)}. To use them, set keep_far."
     )
-    require(
-        len(classes) <= MAX_CLASSES,
-        f"The target has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}. "
-        "If it is a quantity, set the task to regression.",
-    )
-    return classes
+    return [note] if places else []
 
 
-def find_moments(envs: dict[str, Rows]) -> tuple[float, float]:
-    """The mean and standard deviation of a regression target."""
-    y = torch.cat([rows.y for rows in envs.values()]).double()
-    require(y.max() > y.min(), "The target is the same in every training row: nothing to learn.")
-    return float(y.mean()), float(y.std())
-
-
-def find_limits(envs: dict[str, Rows]) -> list[float]:
-    """The interval outside which a regression target is a stray."""
-    return list(usual_range(torch.cat([rows.y for rows in envs.values()])))
-
-
-def unknown_labels(rows: Rows, spec: Spec, labels: Sequence[Label] | None) -> list[Label]:
-    """The label of each row whose class training never saw."""
-    if spec["task"] == "regression":
-        return []
-    codes = rows.y[encode_targets(rows, spec, labels).y < 0].tolist()
-    return [code if labels is None else labels[code] for code in codes]
-
-
-def _spelling(label: Label) -> str:
-    return " ".join(str(label).lower().split())
-
-
-def encode_targets(rows: Rows, spec: Spec, labels: Sequence[Label] | None) -> Rows:
-    """Rows with targets as batches carry them. A class that training never saw becomes -1."""
-    if spec["task"] == "regression":
-        return replace(rows, y=rows.y.to(compact_dtype(spec["target_mean"], spec["target_scale"])))
-    place = {_spelling(label): index for index, label in enumerate(spec["classes"])}
-    codes, which = rows.y.unique(return_inverse=True)
-    names = [_spelling(code if labels is None else labels[code]) for code in codes.tolist()]
-    return replace(rows, y=torch.tensor([place.get(name, -1) for name in names])[which])
+def unknown_labels(envs: dict[str, Rows], task: Task, labels: Any) -> list[str]:
+    """A note for each environment that has classes which training never saw."""
+    return [
+        f"{len(strange):,} of {len(rows):,} rows of {name} have a class that training never saw, "
+        f"and count as errors: {listing(dict.fromkeys(strange), 5)}."
+        for name, rows in envs.items()
+        if (strange := task.unknown_labels(rows.y, labels))
+    ]

@@ -8,10 +8,10 @@ from typing import Any
 
 from joblib import Parallel, delayed
 
+from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.errors import UserError, import_extra
 from tcri_lightning.experiments.trials import FAILURE, Trial
 from tcri_lightning.files import write_json
-from tcri_lightning.types import FORMAT
 
 Runner = Callable[[Trial], None]
 

@@ -1,20 +1,4 @@
-# What tcri compare draws. A section applies to a backbone, or to a class and its subclasses.
-linear:
-  lr: {log: [0.002, 0.05]}
-  weight_decay: {log: [0.00001, 0.1]}
-mlp:
-  lr: {log: [0.0005, 0.01]}
-  weight_decay: {log: [0.00001, 0.1]}
-cnn:
-  lr: {log: [0.0003, 0.005]}
-  weight_decay: {log: [0.00001, 0.003]}
-timm:
-  lr: {log: [0.00001, 0.0003]}
-  weight_decay: {log: [0.000001, 0.01]}
-custom:
-  lr: {log: [0.0001, 0.01]}
-  weight_decay: {log: [0.000001, 0.01]}
-
+# What tcri compare draws for a class and its subclasses. Each backbone adds its own space.
 PenalizedAlgorithm:
   penalty_weight: {log: [0.1, 100]}
 IRM:

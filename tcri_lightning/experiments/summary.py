@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.errors import listing
 from tcri_lightning.experiments import uncertainty
 from tcri_lightning.experiments.search import Search
 from tcri_lightning.experiments.trials import Trial
 from tcri_lightning.experiments.uncertainty import Runs
-from tcri_lightning.types import FORMAT
 
 
 def _rows(trials: list[Trial], split: str) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def summarize(search: Search) -> dict[str, Any]:
     reported = [fold for fold in search.folds if fold.reported]
     split, rule = "test" if reported[0].test else "val", search.rule_names[0]
     best, reason = search.folds[-1].picks[rule]
-    higher = "accuracy" in best.record["val"]
+    metric, higher = best.metric
     runs = {name: found for name in search.methods if (found := _reruns(search, name, split))}
     methods = {name: _scores(list(found.values()), higher) for name, found in runs.items()}
     for name in runs.keys() - {"ERM"} if "ERM" in runs and split == "test" else ():
@@ -86,7 +86,7 @@ def summarize(search: Search) -> dict[str, Any]:
         conclusion += " With one seed, the noise of training is not counted."
     return {
         "format": FORMAT,
-        "metric": "accuracy" if higher else "mse",
+        "metric": metric,
         "split": split,
         "rule": rule,
         "oracle": rule == "oracle",

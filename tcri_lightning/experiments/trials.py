@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tcri_lightning.algorithms.tcri.dependence import measure_separation
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.core.tasks import task_like
 from tcri_lightning.experiments.rules import Candidate
 from tcri_lightning.runs.folder import read_record
 from tcri_lightning.runs.records import RECORD, ROWS
 from tcri_lightning.seeds import derive
-from tcri_lightning.types import EnvBatch
+from tcri_lightning.shift.separation import measure_separation
 
 FAILURE = "failure.json"
 
@@ -75,12 +76,22 @@ class Trial:
         with np.load(self.path / ROWS) as arrays:
             return dict(arrays)
 
+    def outputs(self) -> Outputs:
+        """Its outputs on the validation rows."""
+        rows = self.rows()
+        values, y, env = (torch.from_numpy(rows[key]) for key in ("x", "y", "env"))
+        return Outputs(values, y, env, task_like(values, y))
+
+    @cached_property
+    def metric(self) -> tuple[str, bool]:
+        """The metric that comparisons use, and whether higher is better."""
+        return next(iter(self.outputs().task.metrics.items()))
+
     def errors(self, split: str) -> dict[str, float]:
         """Each environment's MSE or error rate."""
-        scores = self.record[split]
-        if "mse" in scores:
-            return dict(scores["mse"]["envs"])
-        return {name: 1 - value for name, value in scores["accuracy"]["envs"].items()}
+        name, higher = self.metric
+        scores = self.record[split][name]["envs"]
+        return {env: 1 - value if higher else value for env, value in scores.items()}
 
 
 def candidates(trials: list[Trial], left_out: dict[str, float]) -> list[Candidate]:
@@ -93,9 +104,7 @@ def candidates(trials: list[Trial], left_out: dict[str, float]) -> list[Candidat
         spurious = torch.from_numpy(finder.rows()["spurious"])
 
         def dependence(trial: Trial) -> tuple[float, float]:
-            rows = trial.rows()
-            outputs = EnvBatch(*(torch.from_numpy(rows[key]) for key in EnvBatch._fields))
-            return measure_separation(outputs, spurious)
+            return measure_separation(trial.outputs(), spurious)
 
         limit = sum(dependence(finder))
         separated = {trial.name: dependence(trial)[0] <= limit for trial in trials}

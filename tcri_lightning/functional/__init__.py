@@ -4,7 +4,7 @@ Leading dimensions are batch dimensions, normally one per environment. Integer t
 indices; floating-point targets are regression targets.
 """
 
-from tcri_lightning.functional.alignment import coral, gradient_variances, mmd
+from tcri_lightning.functional.alignment import coral, gradient_variances, head_variances, mmd
 from tcri_lightning.functional.conditional import (
     conditional_covariance,
     residuals,
@@ -13,9 +13,9 @@ from tcri_lightning.functional.conditional import (
 )
 from tcri_lightning.functional.directions import mean_shift_directions, noise_shift_directions
 from tcri_lightning.functional.gap import Gap, chi_squared_limit, invariance_gap
-from tcri_lightning.functional.irm import irm_penalty
+from tcri_lightning.functional.irm import irm_penalty, slope_penalty
 from tcri_lightning.functional.kernels import hsic, median_distance, random_feature_hsic
-from tcri_lightning.functional.losses import losses, target_score
+from tcri_lightning.functional.losses import loss_gradients, losses, target_score
 
 __all__ = [
     "Gap",
@@ -23,9 +23,11 @@ __all__ = [
     "conditional_covariance",
     "coral",
     "gradient_variances",
+    "head_variances",
     "hsic",
     "invariance_gap",
     "irm_penalty",
+    "loss_gradients",
     "losses",
     "mean_shift_directions",
     "median_distance",
@@ -33,6 +35,7 @@ __all__ = [
     "noise_shift_directions",
     "random_feature_hsic",
     "residuals",
+    "slope_penalty",
     "squared_partial_correlation",
     "target_design",
     "target_score",

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.functional.kernels import in_bandwidths
+from tcri_lightning.functional.losses import loss_gradients
 from tcri_lightning.functional.precision import full_precision
 
 
@@ -56,10 +57,11 @@ def gradient_variances(features: Tensor, outputs: Tensor, y: Tensor) -> Tensor:
     Returns:
         Shape (..., outputs, features + 1), with the bias last.
     """
-    if y.is_floating_point():
-        errors = 2 * (outputs - y.unsqueeze(-1))
-    else:
-        true = y.unsqueeze(-1) == torch.arange(outputs.shape[-1], device=y.device)
-        errors = torch.softmax(outputs, -1) - true.to(outputs.dtype)
-    read, rows = torch.cat([features, torch.ones_like(features[..., :1])], -1), y.shape[-1]
+    return head_variances(features, loss_gradients(outputs, y))
+
+
+@full_precision
+def head_variances(features: Tensor, errors: Tensor) -> Tensor:
+    """`gradient_variances` for any loss, from each row's gradient of it in the outputs."""
+    read, rows = torch.cat([features, torch.ones_like(features[..., :1])], -1), features.shape[-2]
     return errors.square().mT @ read.square() / rows - (errors.mT @ read / rows).square()

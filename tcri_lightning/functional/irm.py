@@ -1,8 +1,8 @@
 """The IRMv1 penalty of Arjovsky et al. (2019)."""
 
-import torch
 from torch import Tensor
 
+from tcri_lightning.functional.losses import loss_gradients
 from tcri_lightning.functional.precision import full_precision
 
 
@@ -22,11 +22,13 @@ def irm_penalty(outputs: Tensor, y: Tensor, split_batch: bool = False) -> Tensor
     Returns:
         Shape (...).
     """
-    if y.is_floating_point():
-        slopes = 2 * outputs.squeeze(-1) * (outputs.squeeze(-1) - y)
-    else:
-        expected = (torch.softmax(outputs, -1) * outputs).sum(-1)
-        slopes = expected - outputs.gather(-1, y.unsqueeze(-1)).squeeze(-1)
+    return slope_penalty(outputs, loss_gradients(outputs, y), split_batch)
+
+
+@full_precision
+def slope_penalty(outputs: Tensor, gradients: Tensor, split_batch: bool = False) -> Tensor:
+    """`irm_penalty` for any loss, from each row's gradient of it in the outputs."""
+    slopes = (gradients * outputs).sum(-1)
     if split_batch:
         return slopes[..., ::2].mean(-1) * slopes[..., 1::2].mean(-1)
     return slopes.mean(-1).square()

@@ -82,17 +82,15 @@ def isolated(values: Tensor, limits: tuple[float, float] | list[float]) -> Tenso
     return found
 
 
-def usual_rows(outputs: Tensor, y: Tensor, env: Tensor) -> Tensor:
-    """Which rows have no stray error in any of the predictions (rows, predictors) of a number.
+def usual_rows(all_errors: Tensor, env: Tensor) -> Tensor:
+    """Which rows have no stray among their errors, of shape (rows, predictors).
 
-    One such row would outweigh all others in a mean squared error. Classes have none.
+    One such row would outweigh all others in a mean squared error.
     """
     usual = torch.ones_like(env, dtype=torch.bool)
-    if not y.is_floating_point():
-        return usual
-    for errors in (outputs - y[:, None]).T:
+    for errors in all_errors.T:
         sizes = errors.abs()
-        capped = sizes.clamp_max(sizes.kthvalue(math.ceil(0.9 * len(y))).values)
+        capped = sizes.clamp_max(sizes.kthvalue(math.ceil(0.9 * len(env))).values)
         typical = (env.bincount(capped) + capped.mean()) / (env.bincount() + 1)
         scaled = errors / typical[env].clamp_min(1e-12)
         usual &= ~outside(scaled, usual_range(scaled))

@@ -28,3 +28,8 @@ def full_precision(formula: Callable[P, R]) -> Callable[P, R]:
             return call(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
 
     return wrapped
+
+
+def compact_dtype(mean: float, scale: float) -> torch.dtype:
+    """float32, unless values lie so far from zero that it would blur their differences."""
+    return torch.float64 if abs(mean) > 100 * scale else torch.float32

@@ -1,6 +1,7 @@
 """What TensorBoard shows beyond single scalars."""
 
 import re
+from collections.abc import Collection
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -8,20 +9,20 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tcri_lightning.algorithms import Algorithm
 
 
-def layout(regression: bool) -> dict[str, dict[str, list[object]]]:
+def layout(metrics: Collection[str]) -> dict[str, dict[str, list[object]]]:
     """Charts of several series each. A series is a regular expression over tags."""
 
     def chart(*prefixes: str) -> list[object]:
         return ["Multiline", [f"^{re.escape(prefix)}" for prefix in prefixes]]
 
-    metrics = ("mse", "mae", "r2") if regression else ("accuracy", "auroc", "nll")
     return {
         "Environments and the worst case": {
             f"validation {metric}": chart(f"val/{metric}/env/", f"val/{metric}/worst")
             for metric in metrics
         },
         "The mean and the worst case alone": {
-            metric: chart(f"val/{metric}/mean", f"val/{metric}/worst") for metric in metrics
+            metric: chart(f"val/{metric}/mean", f"val/{metric}/worst", f"latest/{metric}/")
+            for metric in metrics
         },
         "Training": {
             "risks": chart("train/risk/"),
@@ -38,14 +39,22 @@ class Board(Callback):
     Give the `TensorBoardLogger` `default_hp_metric=False`.
     """
 
+    def __init__(self) -> None:
+        self._rates: dict[str, float] = {}
+
     @staticmethod
     def _loggers(trainer: Trainer) -> list[TensorBoardLogger]:
         return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Algorithm)
+        defaults = trainer.optimizers[0].param_groups[0]
+        self._rates = {"lr": defaults.get("initial_lr", defaults["lr"])}
+        self._rates["weight_decay"] = defaults.get("weight_decay", 0.0)
         for logger in self._loggers(trainer):
-            logger.experiment.add_custom_scalars(layout(pl_module.task.regression))
+            logger.experiment.add_custom_scalars(
+                layout([*pl_module.task.metrics, *pl_module.own_metrics])
+            )
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Algorithm)
@@ -57,7 +66,7 @@ class Board(Callback):
             for key, value in (("mean", summary["mean"]), ("worst", summary["worst"]))
             if value is not None
         }
-        used = {"backbone": model.backbone_name, "lr": model.lr, "weight_decay": model.weight_decay}
+        used = {"backbone": model.backbone_name, **self._rates}
         settings = {"model": type(model).__name__, "seed": model.seed, **model.hparams, **used}
         settings |= model.outcome.get("settings", {})
         for logger in self._loggers(trainer):

@@ -11,11 +11,10 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import nn
 
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.algorithms.predictor import CUSTOM
-from tcri_lightning.backbones import is_import_path
+from tcri_lightning.backbones import CUSTOM, is_import_path
+from tcri_lightning.core.migrations import migrate
 from tcri_lightning.errors import UserError, require
 from tcri_lightning.files import replacing
-from tcri_lightning.migrations import migrate
 from tcri_lightning.runs.folder import RunFolder
 
 
@@ -70,7 +69,7 @@ def _imported(path: str, kind: type[Any]) -> Any:
     return found
 
 
-def load(run: str | Path, backbone: nn.Module | None = None) -> Algorithm:
+def load(run: str | Path, backbone: nn.Module | None = None, **given: Any) -> Algorithm:
     """The trained model of a run folder or a checkpoint, on the CPU and in evaluation mode.
 
     Nothing is downloaded or imported. Import your own method or backbone class beforehand.
@@ -78,12 +77,14 @@ def load(run: str | Path, backbone: nn.Module | None = None) -> Algorithm:
     Args:
         run: The run folder, or a checkpoint file.
         backbone: A new instance of the network, if the model was given one as a module.
+        given: The model's `loss`, to train on, and its `metrics`, to have them reported again.
     """
     path = Path(run).expanduser()
     path = path if path.is_file() else RunFolder(path).trained()
     checkpoint = read_checkpoint(path)
     try:
-        saved, arguments = checkpoint["tcri"], dict(checkpoint.get("hyper_parameters", {}))
+        saved = checkpoint["tcri"]
+        arguments = saved["arguments"] | given
         name = arguments.get("backbone") or saved["backbone"]
         if is_import_path(name):
             _imported(name, nn.Module)

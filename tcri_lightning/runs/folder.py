@@ -10,10 +10,10 @@ from typing import Any
 import filelock
 
 from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.core.migrations import check_format
+from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.errors import UserError
 from tcri_lightning.files import write_json
-from tcri_lightning.migrations import check_format
-from tcri_lightning.types import FORMAT
 
 
 def read_record(path: Path) -> dict[str, Any]:

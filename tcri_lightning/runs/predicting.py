@@ -12,10 +12,10 @@ from pyarrow import parquet
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.algorithms.network import evaluating
+from tcri_lightning.data.inputs import Request, Source, inputs_of
 from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import listing, require
 from tcri_lightning.files import replacing, spreadsheet_text
-from tcri_lightning.runs.inputs import Request, Source, preprocessing, read_new
 
 OUTPUTS = (".csv", ".tsv", ".parquet")
 FAR = "far_inputs"
@@ -32,6 +32,8 @@ def predict(
 ) -> pd.DataFrame:
     """One row per input row, in order: `prediction`, `p_<class>`, and `path` for images.
 
+    Several targets each have `prediction_<target>` and, for labels, `p_<target>_<class>`.
+
     A DataFrame's index is kept. If some values are too far from training's to use, a last column,
     `far_inputs`, names them. `attrs["notes"]` tells of every cell that counted as missing.
 
@@ -45,9 +47,10 @@ def predict(
         image_root: The folder that a manifest's paths are relative to. By default its own.
         form: encoding, decimal, date_order, sheet and missing, as in `Table`.
     """
-    new = read_new(model, Request(source, carry, Format(**form), allow_unseen, image_root))
+    inputs = inputs_of(model.spec)
+    new = inputs.read(Request(source, carry, Format(**form), allow_unseen, image_root))
     device = trainer.strategy.root_device if trainer else model.device
-    prepare = preprocessing(model).to(device)
+    prepare = inputs.module(model.frozen).to(device)
     batches = (prepare(batch.to(device)) for batch in new.batches)
     if trainer is None:
         with evaluating(model):
@@ -60,10 +63,7 @@ def predict(
     require(
         not len(broken), f"Extreme inputs overflow the model in rows {listing(broken.tolist())}."
     )
-    made: dict[str, Any] = {"prediction": values.numpy()}
-    if classes := model.spec["classes"]:
-        made["prediction"] = [classes[index] for index in values.argmax(1).tolist()]
-        made |= {f"p_{label}": p for label, p in zip(classes, values.T.numpy(), strict=True)}
+    made = model.task.columns(values)
     if new.far:
         marks = pd.DataFrame(new.far)
         named = marks[marks.any(axis=1)].apply(lambda row: "; ".join(row.index[row]), axis=1)

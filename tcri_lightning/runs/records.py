@@ -8,28 +8,20 @@ from torch import Tensor, nn
 
 from tcri_lightning.algorithms import TCRI, Algorithm
 from tcri_lightning.algorithms.network import apply_in_batches
-from tcri_lightning.algorithms.selection import measure_gap, without_strays
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.core.scores import score
+from tcri_lightning.core.spec import FORMAT, Split
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.files import replacing, write_json
-from tcri_lightning.metrics import Evaluated, score
 from tcri_lightning.runs.folder import RunFolder
-from tcri_lightning.types import FORMAT, EnvBatch
 
 RECORD, ROWS = "record.json", "rows.npz"
 
 
-def _evaluate(network: nn.Module, batches: Any) -> Evaluated:
+def _evaluate(network: nn.Module, batches: Any) -> list[Tensor]:
+    """A split's outputs, targets and environments."""
     parts = [(apply_in_batches(network, x), y, env) for x, y, env in batches]
-    outputs, y, env = (torch.cat(column) for column in zip(*parts, strict=True))
-    return Evaluated(outputs, y.double() if y.is_floating_point() else y, env)
-
-
-def _row_scores(model: Algorithm, rows: Evaluated) -> Tensor:
-    """Each row's squared error, or whether its class is right."""
-    predicted = model.task.decode(rows.outputs)
-    if model.task.regression:
-        return (predicted - rows.y).square()
-    return predicted.argmax(1) == rows.y
+    return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
 def write_record(model: Algorithm, data: MultiEnvDataModule, folder: RunFolder) -> None:
@@ -37,22 +29,23 @@ def write_record(model: Algorithm, data: MultiEnvDataModule, folder: RunFolder) 
 
     The rows to report are the held-out ones if there are any, and otherwise the validation rows.
     """
-    shown = val = _evaluate(model.network, data.pages("val"))
-    encoded = EnvBatch(val.outputs, model.task.encode(val.y), val.env)
-    arrays = encoded._asdict()
-    record: dict[str, Any] = {
-        "format": FORMAT,
-        "val": score(val, model.task, data.env_names("val")),
-    }
-    if gap := measure_gap(without_strays(encoded)):
+    task = model.task
+    splits: list[Split] = ["val", "test"] if data.rows("test") else ["val"]
+    found = {split: _evaluate(model.network, data.pages(split)) for split in splits}
+    record: dict[str, Any] = {"format": FORMAT}
+    for split, (outputs, y, env) in found.items():
+        record[split] = score(outputs, y, env, task, data.env_names(split), model.own_metrics)
+    arrays = {"scores": task.row_scores(outputs, y), "scores_env": env.short()}
+    outputs, y, env = found["val"]
+    val = Outputs(outputs, task.encode(y), env, task)
+    arrays |= {"x": val.values, "y": val.y, "env": val.env}
+    if val.envs > 1:
+        gap = val.subset(val.usual()).gap()
         record["gap"] = {name: float(value) for name, value in gap._asdict().items()}
     if isinstance(model, TCRI) and model.found_spurious_signal:
-        arrays["spurious"] = model.signal(_evaluate(model.specific, data.pages("val")).outputs)
-    if data.rows("test"):
-        shown = _evaluate(model.network, data.pages("test"))
-        record["test"] = score(shown, model.task, data.env_names("test"))
+        arrays["spurious"] = model.signal(_evaluate(model.specific, data.pages("val"))[0])
+    if "test" in record:
         folder.update_results(model, test=record["test"])
-    arrays |= {"scores": _row_scores(model, shown), "scores_env": shown.env.short()}
     with replacing(folder.path / ROWS) as partial, partial.open("wb") as stream:
         np.savez(stream, allow_pickle=False, **{k: v.numpy() for k, v in arrays.items()})
     write_json(folder.path / RECORD, record)

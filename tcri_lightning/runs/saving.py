@@ -19,8 +19,8 @@ from tcri_lightning.runs.folder import RunFolder
 class SaveRun(Callback):
     """Writes `last.ckpt` during training, then `model.ckpt` and `results.json`.
 
-    On SIGTERM or Ctrl-C it finishes the step, saves, and exits with status 143 or 130. To resume,
-    pass `last.ckpt` to `Trainer.fit` as `ckpt_path`.
+    On SIGTERM or Ctrl-C it finishes the step and any validation, saves, and exits with status 143
+    or 130. To resume, pass `last.ckpt` to `Trainer.fit` as `ckpt_path`.
 
     Args:
         run: The run folder. It must not hold a finished model.
@@ -55,27 +55,15 @@ class SaveRun(Callback):
         while self._handlers:
             signal.signal(*self._handlers.popitem())
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        # Resuming skips a validation that was due, so such a step is saved after it.
-        every = trainer.val_check_batch if trainer.enable_validation else None
-        if not every or (batch_idx + 1) % every:
-            self._save_if_due(trainer, pl_module)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._save_if_due(trainer, pl_module)
-
-    def _save_if_due(self, trainer: Trainer, model: LightningModule) -> None:
-        assert isinstance(model, Algorithm)
-        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        ending = trainer.should_stop or trainer.global_step >= model.steps
-        if ending or batches % trainer.accumulate_grad_batches:
+        # Here the last step is over, with its validation and whatever ends an epoch.
+        if batch_idx % trainer.accumulate_grad_batches:
             return
         number, due = int(self._signal), time.monotonic() - self._saved >= self.every
         if trainer.world_size > 1:
-            flags = torch.tensor([number, due], device=model.device)
+            flags = torch.tensor([number, due], device=pl_module.device)
             torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX)
             number, due = flags.tolist()
         if number or due:

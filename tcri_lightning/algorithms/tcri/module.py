@@ -1,29 +1,37 @@
 """The TCRI LightningModule."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import one_hot
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tcri_lightning import functional as F
 from tcri_lightning.algorithms.base import Algorithm, Envs
-from tcri_lightning.algorithms.network import Network, apply_in_batches, evaluating
-from tcri_lightning.algorithms.selection import Candidate, judge, keep_better, without_strays
-from tcri_lightning.algorithms.tcri import branches, choice
+from tcri_lightning.algorithms.network import Network, Trunk, evaluating
 from tcri_lightning.algorithms.tcri import recipe as recipes
-from tcri_lightning.algorithms.tcri.dependence import dependence, measure_separation
+from tcri_lightning.algorithms.tcri.dependence import dependence
 from tcri_lightning.algorithms.tcri.heads import EnvHeads, VoteTable
-from tcri_lightning.algorithms.tcri.recipe import Heads, Measure, Recipe, Schedule, Settings
-from tcri_lightning.algorithms.tcri.verdict import MAX_COLUMNS, reliance, verdict
+from tcri_lightning.algorithms.tcri.joint import Joint
+from tcri_lightning.algorithms.tcri.recipe import Heads, Measure, Recipe, ScheduleName, Settings
+from tcri_lightning.algorithms.tcri.schedule import Schedule
+from tcri_lightning.algorithms.tcri.split import Split
+from tcri_lightning.algorithms.tcri.staged import Staged
+from tcri_lightning.algorithms.tcri.verdict import MAX_COLUMNS, find_verdict, reliance
+from tcri_lightning.core.batches import EnvBatch
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.core.results import Verdict
 from tcri_lightning.errors import require
-from tcri_lightning.functional.outliers import usual_rows
-from tcri_lightning.types import EnvBatch
+from tcri_lightning.shift.separation import measure_separation
+from tcri_lightning.training import internals
+from tcri_lightning.training.selection import judge, keep_better
+
+SCHEDULES: dict[str, type[Schedule]] = {kind.name: kind for kind in (Split, Joint, Staged)}
+TRUNK_LAYER = 128
 
 
 class TCRI(Algorithm):
@@ -31,14 +39,18 @@ class TCRI(Algorithm):
 
     The objective is `R(general) + specific_weight * R(specific) + penalty_weight * dependence`,
     each term averaged over environments. Only the general branch predicts. Settings left unset
-    follow the recipe and the data; `outcome["settings"]` shows what was used.
+    follow the recipe and the data; `settings` shows what was used, and `verdict` what was found.
+
+    An `objective` of your own is applied to each network that could end up predicting, and the
+    specific branch's risk is added to it. `super().objective` includes the penalty for the general
+    branch only.
 
     Args:
         recipe: robust is what works with defaults. paper2021 and paper2024 are the published
             objectives.
         schedule: split divides flat inputs between the branches before training. joint trains
             both on everything. staged trains the specific branch first and freezes it. By default
-            split if a division is found, else joint for regression and staged for classes.
+            split if a division is found, else staged for one class a row and otherwise joint.
         measure: The dependence: squared partial correlation of the branches' scores, L1 norm of
             their features' conditional cross-covariance, or HSIC on residuals or within classes.
         heads: What scores the specific branch: one shared head, or a head per environment that
@@ -55,11 +67,15 @@ class TCRI(Algorithm):
 
     min_envs = 2
     whole_batch = True
+    settings: Settings
+    specific: Network
+    rival: Network | None
+    votes: VoteTable | None
 
     def __init__(
         self,
         recipe: Recipe = "robust",
-        schedule: Schedule | None = None,
+        schedule: ScheduleName | None = None,
         measure: Measure | None = None,
         heads: Heads | None = None,
         penalty_weight: float | None = None,
@@ -72,228 +88,248 @@ class TCRI(Algorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        arguments = locals()
-        self.given = {k: arguments[k] for k in Settings.__annotations__ if arguments[k] is not None}
+        arguments, names = locals(), [field.name for field in fields(Settings)]
+        self.given = {name: arguments[name] for name in names if arguments[name] is not None}
         recipes.check(recipe, self.given)
         require(
             not share_trunk or recipes.fixed_schedule(recipe, self.given) in (None, "joint"),
             "A shared trunk needs schedule joint: it can be neither divided nor half frozen.",
         )
         self.recipe, self.share_trunk = recipe, share_trunk
+        self.verdict: Verdict | None = None
+        self.division: dict[str, Any] | None = None
         self._passes: dict[str, Envs] = {}
+        self._training = "general"
 
     @property
-    def settings(self) -> Settings:
-        """Every setting in force."""
-        settings: Settings = self.outcome["settings"]
-        return settings
+    def schedule(self) -> Schedule:
+        """How the branches train."""
+        return SCHEDULES[self.settings.schedule](self)
+
+    @property
+    def orients(self) -> bool:
+        """Whether the specific branch may turn out to be the general one."""
+        return self.settings.choose and self.settings.heads == "shared" and not self.division
 
     @property
     def found_spurious_signal(self) -> bool:
         """Whether training left a signal that shifts in the specific branch, and only there."""
-        found = self.outcome.get("verdict", {})
-        chosen = self.settings["choose"] and found.get("predictor") == "general"
-        return bool(chosen and found["separated"] and found["environments_differ"])
+        found = self.verdict
+        if found is None or not self.settings.choose:
+            return False
+        return found.predictor == "general" and found.separated and found.environments_differ
+
+    @property
+    def outcome(self) -> dict[str, Any]:
+        own: dict[str, Any] = {
+            "division": self.division,
+            "settings": self.built and asdict(self.settings),
+        }
+        own["verdict"] = self.verdict and asdict(self.verdict)
+        return {key: value for key, value in own.items() if value} | super().outcome
+
+    def restore_outcome(self, outcome: Mapping[str, Any]) -> None:
+        super().restore_outcome(outcome)
+        settings = Settings(**outcome["settings"])
+        if self.built and settings.schedule != self.settings.schedule:
+            del self.spec  # The networks are arranged otherwise, and must be built again.
+        self.settings, self.division = settings, outcome.get("division")
+        self.verdict = Verdict(**outcome["verdict"]) if "verdict" in outcome else None
+
+    def forget_choice(self) -> None:
+        super().forget_choice()
+        self.verdict = None
+
+    def reusable(self) -> Network | None:
+        # After a division, the weights know only a part of the inputs.
+        return None if self.division or self.share_trunk else self.network
+
+    def check_setup(self) -> None:
+        super().check_setup()
+        require(
+            len(self.data.env_names("val")) > 1,
+            "TCRI compares environments in validation too. Give validation rows by environment.",
+        )
 
     def build_extras(self) -> None:
         if self.share_trunk:
-            require(self.backbone_name != "linear", "A linear backbone has no trunk to share.")
-            trunk, width = self.network, self.feature_width
-            self.feature_width = min(width, branches.TRUNK_LAYER)
-            self.network, self.specific, rival = (
-                branches.on_trunk(trunk, width, self.task.outputs) for _ in range(3)
+            require(not self.family.linear, "A linear backbone has no trunk to share.")
+            trunk, width = Trunk(self.network.front, self.network.backbone), self.feature_width
+            own = self.feature_width = min(width, TRUNK_LAYER)
+            self.network, self.specific, twin = (
+                Network(trunk, nn.Linear(width, own), nn.Linear(own, self.task.outputs))
+                for _ in range(3)
             )
         else:
-            self.specific, rival = self.new_network(), copy.deepcopy(self.network)
+            self.specific, twin = self.new_network(), copy.deepcopy(self.network)
         if self._sample is not None:
             self._plan(self._sample)
-        settings, envs = self.settings, len(self.spec["train_envs"])
-        # The rival is the unpenalised network or, after a split, a linear general branch.
-        self.rival: Network | None = rival if settings["choose"] else None
-        if settings["schedule"] == "split" and settings["choose"]:
-            self.rival = branches.straightened(self.network)
-        if settings["schedule"] == "joint" and self.recipe == "robust":
-            # A scale-free penalty's noise swamps a linear branch's weights, but not its gain.
-            for branch in (self.network, self.specific):
-                branch.head.requires_grad_(True)
-        if settings["heads"] != "shared":
-            width = self.feature_width * (2 if settings["heads"] == "both" else 1)
-            self.env_heads = EnvHeads(envs, width, self.task.outputs)
-        if settings["schedule"] == "staged" and not self.task.regression:
-            self.votes = VoteTable(envs, self.task.outputs)
+        self.rival = self.votes = None
+        rival = self.schedule.arrange(twin)
+        self.rival = rival if self.settings.choose else None
+        self.env_heads: EnvHeads | None = None
+        if self.settings.heads != "shared":
+            width = self.feature_width * (2 if self.settings.heads == "both" else 1)
+            self.env_heads = EnvHeads(len(self.spec["train_envs"]), width, self.task.outputs)
 
     def _plan(self, sample: EnvBatch) -> None:
         """Settle the schedule, and divide the inputs if it is `split`."""
-        schedule = "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
-        if schedule in (None, "split"):
-            rows = sample._replace(y=self.task.encode(sample.y))
-            curved = self.backbone_name != "linear"
-            found = branches.divide(self.network, self.specific, rows, self.spec, curved)
-            require(
-                found or schedule is None,
-                "No division of the inputs is both separated and invariant, so schedule split "
-                "cannot be used. Leave schedule unset.",
-            )
-            if found:
-                schedule, self.outcome["division"] = "split", found
-        schedule = schedule or ("joint" if self.task.regression else "staged")
+        name = "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
+        self.division = Split(self).divide(sample) if name in (None, "split") else None
+        require(
+            self.division or name != "split",
+            "No division of the inputs is both separated and invariant, so schedule split cannot "
+            "be used. Leave schedule unset.",
+        )
+        name = "split" if self.division else name or ("staged" if self.task.classes else "joint")
         steps = self.data.steps
         require(self.given.get("stage_steps", 0) < steps, f"stage_steps must be below {steps}.")
-        settings = recipes.resolve(self.recipe, self.given, schedule, self.task.regression, steps)
-        self.outcome["settings"] = settings
+        defaults = SCHEDULES[name](self).defaults(steps) | {"schedule": name}
+        self.settings = recipes.resolve(self.recipe, self.given, defaults)
 
     def networks(self) -> dict[str, Network]:
         """The general and specific branches, and their rival if there is one."""
         named = {"general": self.network, "specific": self.specific}
-        if self.rival is not None:
-            named["linear" if self.settings["schedule"] == "split" else "pooled"] = self.rival
-        return named
+        return named if self.rival is None else named | {self.schedule.rival_name: self.rival}
 
     def signal(self, outputs: Tensor) -> Tensor:
         """What the general branch is separated from: the specific one's outputs, or its votes."""
-        if not hasattr(self, "votes"):
-            return outputs
-        return one_hot(outputs.argmax(-1), self.task.outputs).to(outputs.dtype)
-
-    def idle(self) -> str | None:
-        """The branch that this step leaves alone."""
-        if self.settings["schedule"] != "staged":
-            return None
-        return "general" if self.global_step < self.settings["stage_steps"] else "specific"
+        return self.schedule.signal(outputs)
 
     def strength(self, step: int) -> float | None:
-        settings = self.settings
-        if settings["invariance_weight"]:
-            return min(recipes.ramps(settings, step, self.steps))
-        return recipes.ramps(settings, step, self.steps)[0] if settings["penalty_weight"] else None
+        separation, invariance = self.settings.ramps(step, self.steps)
+        if self.settings.invariance_weight:
+            return min(separation, invariance)
+        return separation if self.settings.penalty_weight else None
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        settings, step = self.settings, self.global_step
-        if hasattr(self, "votes") and step == settings["stage_steps"]:
-            x, y, env = self.data.train_sample(self.sample_size(2**27))
-            self.votes.fit(apply_in_batches(self.specific, x).argmax(1), y, env)
-        if self._orients and settings["schedule"] == "joint" and step == self.steps // 2:
-            self._orient()
+        self.schedule.before_step(self.global_step)
         super().on_train_batch_start(batch, batch_idx)
 
-    @property
-    def _orients(self) -> bool:
-        return self.settings["choose"] and self.settings["heads"] == "shared"
-
-    def _orient(self) -> None:
-        """Make the branch with the smaller gap on training rows the general one."""
-        x, y, env = self.data.train_sample(self.sample_size(2**27))
-        rows = EnvBatch(x, self.task.encode(y.double() if self.task.regression else y), env)
-        general, specific = (
-            F.invariance_gap(apply_in_batches(net, x), rows.y, env, len(self.spec["train_envs"]))
-            for net in (self.network, self.specific)
-        )
-        # Ranks must agree, though BatchNorm or rounding could make their estimates differ.
-        if self.trainer.strategy.broadcast(bool(specific.value < general.value)):
-            branches.exchange(self.network, self.specific, self.trainer.optimizers[0])
-            self.best = {name: kept for name, kept in self.best.items() if name == "pooled"}
-
-    def _encode(self, x: Tensor) -> dict[str, Callable[[], Tensor]]:
+    def _encode(self, x: Any) -> dict[str, Callable[[], Tensor]]:
         """For each network, what computes its features. A shared trunk runs once, here."""
         if not self.share_trunk:
             return {name: partial(net.features, x) for name, net in self.networks().items()}
         shared = self.network.front(x)
         return {k: partial(net.backbone, shared) for k, net in self.networks().items()}
 
-    def forward_envs(self, x: Tensor, y: Tensor) -> Envs:
-        encoders = self._encode(x)
+    def forward_envs(self, x: Any, y: Tensor) -> Envs:
+        encoders, idle = self._encode(x), self.schedule.idle(self.global_step)
         self._passes = {}
         for name, network in self.networks().items():
-            with evaluating(network) if name == self.idle() else nullcontext():
+            with evaluating(network) if name == idle else nullcontext():
                 features = encoders[name]()
                 # Beside per-environment heads, the shared one only reads the branch for diagnosis.
-                probe = name == "specific" and self.settings["heads"] != "shared"
+                probe = name == "specific" and self.env_heads is not None
                 outputs = network.head(features.detach() if probe else features)
             self._passes[name] = self.gather_envs(features, outputs, y)
-        return self._passes.pop("general")
+        return self._passes["general"]
+
+    def penalty(self, envs: Envs, specific: Envs) -> Tensor:
+        """The dependence of the general branch's pass and the specific one's, given the target."""
+        return dependence(self.settings.measure, envs, specific, self.task)
 
     def objective(self, envs: Envs) -> Tensor:
-        settings, idle, passes = self.settings, self.idle(), self._passes
-        self._passes = {}
-        specific = passes.pop("specific")
-        loss, specific_risk = envs.risks.mean(), specific.risks.mean()
-        if settings["heads"] != "shared":
-            read = [envs.features] * (settings["heads"] == "both") + [specific.features]
-            loss = loss + specific_risk - specific_risk.detach()
-            specific_risk = F.losses(self.env_heads(torch.cat(read, -1)), envs.y).mean()
-        if idle == "specific" and hasattr(self, "votes"):
-            votes = specific.outputs.argmax(-1)
-            loss = F.losses(envs.outputs + self.votes(votes), envs.y).mean()
-            specific = specific._replace(outputs=self.signal(specific.outputs))
-        separation, invariance = recipes.ramps(settings, self.global_step, self.steps)
-        penalty = dependence(settings["measure"], envs, specific)
-        weight = settings["penalty_weight"] * separation
-        loss = loss + settings["specific_weight"] * specific_risk + weight * penalty
-        if settings["invariance_weight"] and invariance:
-            count, rows = envs.y.shape
-            env = torch.arange(count, device=self.device).repeat_interleave(rows)
-            gap = F.invariance_gap(envs.outputs.flatten(0, 1), envs.y.flatten(), env, count).value
-            loss = loss + settings["invariance_weight"] * invariance * gap.to(loss.dtype)
-            self.record("gap", gap)
-        for name, rival in passes.items():
-            loss = loss + rival.risks.mean()
-            self.record(f"risk/{name}", rival.risks.mean())
-        if idle and self._trainer is not None and self.trainer.world_size > 1:
-            # DDP waits for a gradient from every parameter.
-            loss = loss + 0 * sum(p.sum() for p in self.networks()[idle].parameters())
-        self.record("risk/specific", specific_risk)
+        if self._training != "general":
+            return envs.risks.mean()
+        separation, invariance = self.settings.ramps(self.global_step, self.steps)
+        risk, specific = self.schedule.general_terms(envs, self._passes["specific"])
+        penalty, weight = self.penalty(envs, specific), self.settings.penalty_weight * separation
         self.record("penalty", penalty)
         self.record("penalty_weight", weight)
+        loss = risk + weight * penalty
+        if self.settings.invariance_weight and invariance:
+            count, rows = envs.y.shape[:2]
+            env = torch.arange(count, device=self.device).repeat_interleave(rows)
+            flat = envs.outputs.flatten(0, 1), envs.y.flatten(0, 1)
+            gap = self.task.gap(*flat, env, count, mean_only=False).value
+            self.record("gap", gap)
+            loss = loss + self.settings.invariance_weight * invariance * gap.to(loss.dtype)
         return loss
 
+    def step_loss(self, envs: Envs) -> Tensor:
+        loss = self._specific_loss(envs, self._passes["specific"])
+        for name in reversed([name for name in self._passes if name != "specific"]):
+            self._training, own = name, envs if name == "general" else self._passes[name]
+            loss = loss + self.objective(own)
+            if name != "general":
+                self.record(f"risk/{name}", own.risks.mean())
+        self._passes = {}
+        idle, trainer = self.schedule.idle(self.global_step), internals.attached(self)
+        if idle and trainer is not None and trainer.world_size > 1:
+            # DDP waits for a gradient from every parameter.
+            loss = loss + 0 * sum(p.sum() for p in self.networks()[idle].parameters())
+        return loss
+
+    def _specific_loss(self, general: Envs, specific: Envs) -> Tensor:
+        risk, probe = specific.risks.mean(), specific.risks.new_zeros(())
+        if self.env_heads is not None:
+            both = self.settings.heads == "both"
+            read = (
+                torch.cat([general.features, specific.features], -1) if both else specific.features
+            )
+            risk, probe = (
+                self.task.risks(self.env_heads(read), general.y).mean(),
+                risk - risk.detach(),
+            )
+        self.record("risk/specific", risk)
+        return self.settings.specific_weight * risk + probe
+
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if idle := self.idle():
+        if idle := self.schedule.idle(self.global_step):
             # Even a zero gradient would let momentum and weight decay move the branch.
             self.networks()[idle].zero_grad(set_to_none=True)
 
-    def evaluate(self, x: Tensor) -> Tensor:
+    def evaluate(self, x: Any) -> Tensor:
         if self.trainer.state.fn != "fit":
             return super().evaluate(x)
         encoders = self._encode(x)
         return torch.cat([net.head(encoders[name]()) for name, net in self.networks().items()], 1)
 
-    def consider(self, rows: EnvBatch) -> None:
-        networks, step = self.networks(), self.global_step
-        outputs = dict(zip(networks, rows.x.split(self.task.outputs, 1), strict=True))
-        usual = without_strays(rows)
-        general, specific, *_ = usual.x.split(self.task.outputs, 1)
-        shared, _ = measure_separation(usual._replace(x=general), self.signal(specific))
-        scale_free = self.settings["measure"] == "correlation"
+    def consider(self, rows: dict[str, Outputs]) -> dict[str, float | None]:
+        usual, step = _usual(rows), self.global_step
+        shared, _ = measure_separation(usual["general"], self.signal(usual["specific"].values))
+        scale_free = self.settings.measure == "correlation"
         logged: dict[str, float | None] = {"val/dependence": shared}
-        for name, network in networks.items():
+        for name, network in self.networks().items():
             strength = None if name == "pooled" else self.strength(step - 1)
-            penalty = self.settings["penalty_weight"] * shared * (scale_free and name != "linear")
-            candidate = judge(rows._replace(x=outputs[name].clone()), step, strength, penalty)
-            logged[f"val/gap/{name}"] = candidate["gap"]
-            logged.setdefault("val/gap/noise", candidate["noise"])
-            keep_better(self.best, name, candidate, network)
-        self.log_values(logged)
+            penalty = (
+                self.settings.penalty_weight * shared if scale_free and name != "linear" else 0
+            )
+            found = judge(rows[name], step, strength, penalty)
+            logged[f"val/gap/{name}"] = found["gap"]
+            logged.setdefault("val/gap/noise", found["noise"])
+            keep_better(self.best, name, found, network)
+        return logged
 
-    def choose(self, y: Tensor, env: Tensor) -> Candidate:
-        usual = usual_rows(torch.cat([kept["outputs"] for kept in self.best.values()], 1), y, env)
-        y, env = y[usual], env[usual]
-        best = {name: kept.copy() for name, kept in self.best.items()}
-        for kept in best.values():
-            kept["outputs"] = kept["outputs"][usual]
-        orient = self._orients and "division" not in self.outcome
-        name = choice.choose(best, y, env, orient, joint=self.settings["schedule"] == "joint")
-        chosen = self.best[name]
+    def choose(self, rows: dict[str, Outputs]) -> str:
+        return "general" if self.rival is None else self.schedule.choose(_usual(rows), self.orients)
+
+    def conclude(self, name: str, rows: dict[str, Outputs]) -> None:
+        # Whichever branch was chosen is the general one from here on.
+        roles = {role: role for role in self.networks()}
         if name == "specific":
-            name, best["general"], best["specific"] = "general", best["specific"], best["general"]
+            roles |= {"general": "specific", "specific": "general"}
         elif name == "linear":
-            name, best["general"] = "general", best["linear"]
-        signal = EnvBatch(self.signal(best["specific"]["outputs"]), y, env)
-        self.outcome["verdict"] = verdict(best, name, signal, self.outcome.get("division"))
+            roles["general"] = "linear"
+        usual = _usual({role: rows[source] for role, source in roles.items()})
+        predictor = "pooled" if name == "pooled" else "general"
+        signal = self.signal(usual["specific"].values)
+        found = find_verdict(usual, predictor, self.best[name], signal, self.division)
         columns, relied = self.spec["columns"], {}
-        x = self.data.train_sample(1000).x if 0 < len(set(columns)) <= MAX_COLUMNS else None
-        for branch, network in self.networks().items():
-            network.load_state_dict(best[branch]["weights"])
-            if x is not None and branch != "linear":
-                relied[branch] = reliance(network, x, columns)
-        self.outcome["verdict"]["reliance"] = relied
-        return chosen
+        # Shuffling every column is too slow for each checkpoint along the way.
+        wanted = self._finished and 0 < len(set(columns)) <= MAX_COLUMNS
+        x = self.data.train_sample(1000).x if wanted else None
+        for role, network in self.networks().items():
+            network.load_state_dict(self.best[roles[role]]["weights"])
+            if x is not None and role != "linear":
+                relied[role] = reliance(network, x, columns)
+        self.verdict = replace(found, reliance=relied)
+        super().conclude(name, rows)
+
+
+def _usual(rows: dict[str, Outputs]) -> dict[str, Outputs]:
+    """Every network's outputs on the rows where none has a stray error."""
+    first = rows["general"]
+    usual = first.of(torch.cat([each.values for each in rows.values()], 1)).usual()
+    return {name: each.subset(usual) for name, each in rows.items()}

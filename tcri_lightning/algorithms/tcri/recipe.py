@@ -1,31 +1,38 @@
 """TCRI's settings: what each recipe and schedule uses where the user says nothing."""
 
-from typing import Any, Literal, TypedDict, cast, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, cast, get_args
 
 from tcri_lightning.errors import require, unknown
 
 Recipe = Literal["robust", "paper2021", "paper2024"]
-Schedule = Literal["split", "joint", "staged"]
+ScheduleName = Literal["split", "joint", "staged"]
 Measure = Literal["correlation", "covariance", "hsic"]
 Heads = Literal["shared", "specific", "both"]
 
 
-class Settings(TypedDict):
+@dataclass(frozen=True)
+class Settings:
     """Every setting of one run. `TCRI` describes them."""
 
-    schedule: Schedule
+    schedule: ScheduleName
     measure: Measure
     heads: Heads
-    penalty_weight: float
-    specific_weight: float
-    invariance_weight: float
-    warmup: float
-    stage_steps: int
-    choose: bool
+    penalty_weight: float = 1.0
+    specific_weight: float = 1.0
+    invariance_weight: float = 0.0
+    warmup: float = 0.3
+    stage_steps: int = 0
+    choose: bool = False
+
+    def ramps(self, step: int, steps: int) -> tuple[float, float]:
+        """The shares of `penalty_weight` and `invariance_weight` in force at a step."""
+        start = self.stage_steps
+        separation = (step + 1 - start) / max(1.0, self.warmup * (steps - start))
+        invariance = (step + 1 - steps // 2) / max(1, steps // 10)
+        return min(1.0, max(0.0, separation)), min(1.0, max(0.0, invariance))
 
 
-STAGE_STEPS = 50
-_COMMON = {"specific_weight": 1.0, "invariance_weight": 0.0, "warmup": 0.3}
 _ROBUST = {"measure": "correlation", "heads": "shared", "choose": True}
 _RECIPES: dict[Recipe, dict[str, Any]] = {
     "robust": _ROBUST,
@@ -37,7 +44,7 @@ _RECIPES: dict[Recipe, dict[str, Any]] = {
     },
     "paper2024": {"measure": "hsic", "heads": "both", "penalty_weight": 100.0},
 }
-_CHOICES = {"recipe": Recipe, "schedule": Schedule, "measure": Measure, "heads": Heads}
+_CHOICES = {"recipe": Recipe, "schedule": ScheduleName, "measure": Measure, "heads": Heads}
 
 
 def check(recipe: Recipe, given: dict[str, Any]) -> None:
@@ -56,10 +63,10 @@ def check(recipe: Recipe, given: dict[str, Any]) -> None:
         require(schedule == "joint", "Per-environment heads need schedule joint.")
 
 
-def fixed_schedule(recipe: Recipe, given: dict[str, Any]) -> Schedule | None:
+def fixed_schedule(recipe: Recipe, given: dict[str, Any]) -> ScheduleName | None:
     """The schedule that the user's settings imply, or None if the data are to decide."""
     if "schedule" in given:
-        return cast(Schedule, given["schedule"])
+        return cast(ScheduleName, given["schedule"])
     if recipe != "robust" or given.get("heads", "shared") != "shared":
         return "joint"
     if "stage_steps" in given:
@@ -67,24 +74,6 @@ def fixed_schedule(recipe: Recipe, given: dict[str, Any]) -> Schedule | None:
     return "joint" if given.get("penalty_weight") == 0 else None
 
 
-def resolve(
-    recipe: Recipe, given: dict[str, Any], schedule: Schedule, regression: bool, steps: int
-) -> Settings:
-    """Fill in every setting for a schedule."""
-    defaults: dict[str, Any] = {"penalty_weight": 1.0, "choose": False}
-    defaults["stage_steps"] = min(STAGE_STEPS, steps // 10) if schedule == "staged" else 0
-    if schedule == "split":
-        defaults["warmup"] = 0.0
-    if schedule == "joint" and recipe == "robust":
-        defaults["penalty_weight"] = 300.0 if regression else 10.0
-        if regression and given.get("penalty_weight") != 0:
-            defaults["invariance_weight"] = 30.0
-    return cast(Settings, _COMMON | defaults | _RECIPES[recipe] | given | {"schedule": schedule})
-
-
-def ramps(settings: Settings, step: int, steps: int) -> tuple[float, float]:
-    """The shares of `penalty_weight` and `invariance_weight` in force at a step."""
-    start = settings["stage_steps"]
-    separation = (step + 1 - start) / max(1.0, settings["warmup"] * (steps - start))
-    invariance = (step + 1 - steps // 2) / max(1, steps // 10)
-    return min(1.0, max(0.0, separation)), min(1.0, max(0.0, invariance))
+def resolve(recipe: Recipe, given: dict[str, Any], schedule: dict[str, Any]) -> Settings:
+    """Every setting: the user's, then the recipe's, then the schedule's name and defaults."""
+    return Settings(**schedule | _RECIPES[recipe] | given)

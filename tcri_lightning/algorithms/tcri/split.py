@@ -1,177 +1,65 @@
-"""Finding, before training, which columns or directions of a table are effects of the target.
+"""Flat inputs are divided between the branches before training."""
 
-Gradient descent satisfies a separation penalty too easily: the specific branch takes one effect,
-or a part of one, and leaves the rest to the general branch. For flat inputs the two facts of the
-chain can be tested directly instead. This module lists ways to divide the inputs in two, fits a
-quick ridge regression to each side, and keeps the division whose sides are separated and whose
-general side is invariant.
-"""
-
-from collections.abc import Iterator
-from typing import NamedTuple
+import copy
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch import nn
 
-from tcri_lightning import functional as F
-from tcri_lightning.algorithms.tcri.choice import Evidence, balance_shifts, weigh
-from tcri_lightning.algorithms.tcri.dependence import SEPARATED, entangled, measure_separation
-from tcri_lightning.functional.directions import centre_within
-from tcri_lightning.functional.outliers import usual_rows
-from tcri_lightning.types import EnvBatch
-
-MAX_CLASSES = 10
-RANDOM_FEATURES = 64
-MAX_SUSPECTS = 16
-# Costs in chi-squared units. Of two equally invariant divisions, these prefer the one that keeps
-# fewer shifting inputs, and plain columns, which carry no estimation error, to mixtures.
-COST_OF_SHIFTING_INPUT = 3.0
-COST_OF_MIXING = 8.0
+from tcri_lightning.algorithms.network import Front, Network
+from tcri_lightning.algorithms.tcri.schedule import Schedule
+from tcri_lightning.algorithms.tcri.verdict import figures
+from tcri_lightning.core.batches import EnvBatch
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.shift.search import find_division
 
 
-class Division(NamedTuple):
-    """Directions of the standardised inputs for each branch, each (inputs, count)."""
+class Split(Schedule):
+    """Each branch reads its own side. The rival is a linear general branch."""
 
-    general: Tensor
-    specific: Tensor
-    mixed: bool
-    evidence: Evidence
+    name = "split"
+    rival_name = "linear"
 
+    def divide(self, sample: EnvBatch) -> dict[str, Any] | None:
+        """Give each branch its side of the inputs, if a division is found, and describe it."""
+        model, curved = self.model, not self.model.family.linear
+        front, other = model.network.front, model.specific.front
+        if not isinstance(front, Front) or not isinstance(other, Front) or front.mix is None:
+            return None
+        rows = EnvBatch(front.standardize(sample.x), model.task.encode(sample.y), sample.env)
+        division = find_division(rows, model.task, model.spec["columns"], curved)
+        if division is None:
+            return None
+        front.read_only(division.general, sample.x, whiten=division.mixed or not curved)
+        other.read_only(division.specific, sample.x, whiten=division.mixed or not curved)
+        return {
+            "of": "directions" if division.mixed else "columns",
+            "general": division.general.shape[1],
+            "specific": division.specific.shape[1],
+            "shift": figures(division.evidence.both),
+        }
 
-class _Basis(NamedTuple):
-    parts: list[Tensor]
-    mixed: bool
+    def defaults(self, steps: int) -> dict[str, Any]:
+        return {"warmup": 0.0}
 
-    def span(self, chosen: frozenset[int]) -> Tensor:
-        return torch.cat([self.parts[part] for part in sorted(chosen)], 1)
+    def arrange(self, twin: Network) -> Network | None:
+        model, general = self.model, self.model.network
+        if model.family.linear or not model.settings.choose:
+            return None
+        twin = copy.deepcopy(general)
+        if model.family.straightened(twin.backbone):
+            return twin
+        if model.family.dense:
+            return None
+        # The user's network gets a linear path beside it, and its rival has only that.
+        width = model.feature_width + model.spec["input_shape"][0]
+        general.head, general.curve = nn.Linear(width, model.task.outputs), torch.ones(())
+        twin.head, twin.curve = copy.deepcopy(general.head), torch.zeros(())
+        twin.backbone.requires_grad_(False)
+        return twin
 
-
-def find_division(
-    rows: EnvBatch, classes: int, columns: list[str], curved: bool
-) -> Division | None:
-    """The best division of the inputs, or None if no division is safer than reading them all.
-
-    Args:
-        rows: Training rows, with standardised inputs and encoded targets.
-        classes: The number of classes, or 1 for regression.
-        columns: The column behind each input. Inputs of one column stay together.
-        curved: Whether the network to be trained is nonlinear.
-    """
-    if classes > MAX_CLASSES or rows.x.shape[1] < 2:
-        return None
-    search = _Search(rows, classes, curved)
-    usual = usual_rows(search.pooled, search.y, search.env)
-    if not usual.all():
-        search = _Search(EnvBatch(*(part[usual] for part in rows)), classes, curved)
-    found = [option for basis in search.bases(columns) for option in search.divisions(basis)]
-    found.sort(key=lambda option: option[0])
-    return next((division for _, division in found if search.confirms(division)), None)
-
-
-class _Search:
-    def __init__(self, rows: EnvBatch, classes: int, curved: bool) -> None:
-        self.x, self.env, self.curved = rows.x.double(), rows.env, curved
-        self.regression = rows.y.is_floating_point()
-        self.y = rows.y.double() if self.regression else rows.y
-        self.envs = int(self.env.max()) + 1
-        self.design = F.target_design(self.y, classes, curved=True).double()
-        self.targets = self.y[:, None] if self.regression else self.design
-        self.pooled = self.fit(self.x)
-        self.with_offsets = self.fit(self.x, offsets=True)
-
-    def bases(self, columns: list[str]) -> Iterator[_Basis]:
-        """The user's columns, then the directions that unmix shifts in noise and in response."""
-        axes = torch.eye(self.x.shape[1]).double()
-        names = columns or [str(index) for index in range(len(axes))]
-        members = [torch.tensor([name == own for name in names]) for own in dict.fromkeys(names)]
-        yield _Basis([axes[:, member] for member in members], mixed=False)
-        for directions in (F.noise_shift_directions, F.mean_shift_directions):
-            yield _Basis(list(directions(self.x, self.design, self.env).split(1, 1)), mixed=True)
-
-    def fit(self, x: Tensor, offsets: bool = False) -> Tensor:
-        """Leave-one-out predictions of a ridge regression, on random ReLU features if curved.
-
-        With `offsets`, each environment has its own intercept.
-        """
-        x = (x - x.mean(0)) / x.std(0).clamp_min(0.1)
-        intercepts = one_hot(self.env).to(x) if offsets else torch.ones_like(x[:, :1])
-        parts = [intercepts, x]
-        if self.curved:
-            generator = torch.Generator().manual_seed(0)
-            count = min(RANDOM_FEATURES, len(x) // 20)
-            weights = torch.randn(x.shape[1], count, generator=generator).double()
-            knots = torch.linspace(-2, 2, count).double()
-            parts.append((x @ normalize(weights, dim=0) - knots).relu())
-        design = torch.cat(parts, 1)
-        ridge = torch.ones(design.shape[1]).double()
-        ridge[: intercepts.shape[1] + x.shape[1]] = 1e-3
-        solved = design @ torch.linalg.inv(design.T @ design + ridge.diag())
-        leverage: Tensor = (solved * design).sum(1, keepdim=True).clamp_max(0.9)
-        errors: Tensor = self.targets - design @ (solved.T @ self.targets)
-        return self.targets - errors / (1 - leverage)
-
-    def batch(self, outputs: Tensor) -> EnvBatch:
-        return EnvBatch(outputs, self.y, self.env)
-
-    def shift(self, part: Tensor, basis: _Basis) -> float:
-        """How far a part's distribution given the target shifts, in multiples of sampling noise."""
-        values = self.x @ part
-        given = self.y[:, None] if self.regression else self.design[:, 1:]
-        if basis.mixed:
-            values, given = centre_within(values, self.env), centre_within(given, self.env)
-        gaps = [F.invariance_gap(given[:, None], v, self.env, self.envs) for v in values.T]
-        # The directions were picked for shifting, which by chance alone adds about this much.
-        luck = 2 * len(basis.parts) / len(self.x) if basis.mixed else 0
-        return max(float(gap.value / (gap.noise + luck)) for gap in gaps)
-
-    def confirms(self, division: Division) -> bool:
-        """Whether a mixture answers a shift that is more than a site's prevalence and label noise.
-
-        In regression the gap in the conditional mean has ruled those out already.
-        """
-        if self.regression or not division.mixed:
-            return True
-        general, rest = (self.fit(self.x @ side) for side in (division.general, division.specific))
-        return balance_shifts(self.batch(general), rest, self.x.shape[1])
-
-    def divisions(self, basis: _Basis) -> Iterator[tuple[float, Division]]:
-        """The acceptable divisions in one basis, each with its cost."""
-        shifts = [self.shift(part, basis) for part in basis.parts]
-        everything = frozenset(range(len(shifts)))
-        suspects = sorted((p for p in everything if shifts[p] > 1), key=lambda p: -shifts[p])
-        tried: dict[frozenset[int], tuple[Tensor, Evidence]] = {}
-
-        def drop(parts: frozenset[int]) -> float:
-            if not parts or parts == everything:
-                return torch.inf
-            if parts not in tried:
-                outputs = self.fit(self.x @ basis.span(everything - parts))
-                tried[parts] = outputs, weigh(self.batch(outputs), self.pooled)
-            return float(tried[parts][1].branch.value)
-
-        leading = suspects[:MAX_SUSPECTS]
-        for order in (leading, sorted(leading, key=lambda part: drop(frozenset([part])))):
-            for count in range(1, len(order) + 1):
-                drop(frozenset(order[:count]))
-        drop(frozenset(suspects))
-        for part in suspects[-MAX_SUSPECTS:]:
-            drop(frozenset(suspects) - {part})
-
-        for dropped, (outputs, evidence) in tried.items():
-            if not evidence.favours_branch:
-                continue
-            # Where sites differ in their causes and in the target's level, some mixture of causes
-            # cancels that offset by chance. So a mixture must answer a shift that is no offset.
-            if basis.mixed and not weigh(self.batch(outputs), self.with_offsets).favours_branch:
-                continue
-            general, specific = basis.span(everything - dropped), basis.span(dropped)
-            rest = self.fit(self.x @ specific)
-            shared, noise = measure_separation(self.batch(outputs), rest)
-            if shared > noise + SEPARATED or entangled(self.batch(outputs), self.x @ specific):
-                continue
-            gap = F.invariance_gap(outputs, self.y, self.env, self.envs)
-            cost = len(self.x) * (2 * float(gap.value) + shared)
-            cost += COST_OF_SHIFTING_INPUT * (len(suspects) - len(dropped))
-            cost += COST_OF_MIXING * basis.mixed
-            yield cost, Division(general, specific, basis.mixed, evidence)
+    def choose(self, rows: dict[str, Outputs], orient: bool) -> str:
+        # A straight line extrapolates best, so a curve must win by two standard errors.
+        line, curve = (r.task.loss_sample(r.values, r.y) for r in (rows["linear"], rows["general"]))
+        gains = line - curve
+        return "general" if gains.mean() > 2 * gains.std() / len(gains) ** 0.5 else "linear"

@@ -6,43 +6,42 @@ import torch
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms.network import apply_in_batches
-from tcri_lightning.algorithms.selection import Candidate
-from tcri_lightning.algorithms.tcri.choice import weigh
-from tcri_lightning.algorithms.tcri.dependence import SEPARATED, measure_separation
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.core.results import Figure, Verdict
 from tcri_lightning.functional import Gap
-from tcri_lightning.types import EnvBatch
+from tcri_lightning.shift.evidence import weigh
+from tcri_lightning.shift.separation import SEPARATED, measure_separation
+from tcri_lightning.training.selection import Snapshot
 
 MAX_COLUMNS = 200
 WEAK_CHECK = 0.02
 
 
-def figures(gap: Gap) -> dict[str, float]:
+def figures(gap: Gap) -> Figure:
     """A gap as plain data."""
     return {"value": float(gap.value), "noise": float(gap.noise)}
 
 
-def verdict(
-    best: dict[str, Candidate],
+def find_verdict(
+    rows: dict[str, Outputs],
     predictor: str,
-    signal: EnvBatch,
+    kept: Snapshot,
+    signal: Tensor,
     division: dict[str, Any] | None,
-) -> dict[str, Any]:
+) -> Verdict:
     """Three answers, the figures behind them, and the same in plain words.
 
     Args:
-        best: Each network's validation outputs.
+        rows: Each network's validation outputs.
         predictor: The one that predicts: general or pooled.
-        signal: The specific branch's signal, with the encoded targets and the environments.
+        kept: Its step.
+        signal: The specific branch's signal.
         division: What `divide` found, if anything. It measured the shift on more rows.
     """
-    general, kept = signal._replace(x=best["general"]["outputs"]), best[predictor]
     assert kept["gap"] is not None and kept["noise"] is not None
-    separation = measure_separation(general, signal.x)
-    shift = (
-        division["shift"]
-        if division
-        else figures(weigh(general, best.get("pooled", best["specific"])["outputs"]).both)
-    )
+    separation = measure_separation(rows["general"], signal)
+    rival = rows.get("pooled", rows["specific"]).values
+    shift = division["shift"] if division else figures(weigh(rows["general"], rival).both)
     differ = shift["value"] > shift["noise"]
     separated = separation[0] <= separation[1] + SEPARATED
     invariant = kept["gap"] <= kept["noise"]
@@ -63,19 +62,10 @@ def verdict(
         "explain, such as prevalence or noise. Expect its error to change in a new one.",
     ]
     if invariant and kept["noise"] > WEAK_CHECK:
-        words.append(
-            f"With only {len(signal.y):,} validation rows, a real shift could go unnoticed."
-        )
-    return {
-        "environments_differ": differ,
-        "separated": separated,
-        "invariant": invariant,
-        "predictor": predictor,
-        "shift": shift,
-        "dependence": {"value": separation[0], "noise": separation[1]},
-        "gap": {"value": kept["gap"], "noise": kept["noise"]},
-        "summary": words,
-    }
+        words.append(f"With only {len(signal):,} validation rows, a real shift could go unnoticed.")
+    dependence = Figure(value=separation[0], noise=separation[1])
+    gap = Figure(value=kept["gap"], noise=kept["noise"])
+    return Verdict(differ, separated, invariant, predictor, shift, dependence, gap, words)
 
 
 def reliance(network: nn.Module, x: Tensor, columns: list[str]) -> dict[str, float]:

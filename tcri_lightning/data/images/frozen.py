@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tcri_lightning.backbones import build_backbone
+from tcri_lightning.backbones import find_backbone
 from tcri_lightning.data.images.folders import stamp
 from tcri_lightning.data.images.pixels import ImageInputs
 from tcri_lightning.data.rows import checksum
@@ -28,7 +28,7 @@ TRANSFORM = "stretch, bilinear, antialiased"
 def _build(name: str, shape: list[int], args: dict[str, Any], download: bool) -> nn.Module:
     # The name may come from a stored file, and any other kind would be imported.
     require(name.startswith("timm/"), "frozen_backbone is timm/<name>.")
-    return build_backbone(name, args, shape, 0, download)
+    return find_backbone(name, args).build(shape, 0, download)
 
 
 def image_shape(inputs: dict[str, Any]) -> list[int]:

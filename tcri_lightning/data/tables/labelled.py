@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from tcri_lightning.core.spec import Label, Spec
+from tcri_lightning.core.tasks import task_of
 from tcri_lightning.data.tables import amounts, cells
 from tcri_lightning.data.tables.codes import find_codes
 from tcri_lightning.data.tables.formats import unpacked
 from tcri_lightning.data.tables.sheet import Array, Sheet
 from tcri_lightning.errors import listing, require
-from tcri_lightning.types import Label, Spec
 
 TaskName = Literal["regression", "classification"]
 MAX_NUMBERED_CLASSES = 10
@@ -35,7 +36,8 @@ class Labelled(NamedTuple):
     Attributes:
         env: Each row's index into `names`.
         training: The numbers of the rows in training environments.
-        y: Each row's number, or its index into `labels`.
+        y: Each row's number, or its index into `labels`. Several targets have a column and a list
+            of labels each.
     """
 
     sheet: Sheet
@@ -43,20 +45,24 @@ class Labelled(NamedTuple):
     names: list[str]
     training: Array
     y: Tensor
-    labels: list[Label] | None
-    target: Target
+    labels: list[Any] | None
+    targets: list[Target]
+
+    def columns(self) -> Array:
+        """The targets as numbers, of shape (targets, rows)."""
+        return np.asarray(self.y.double().reshape(len(self.y), -1).T.numpy())
 
 
 def read_labelled(
     sheet: Sheet,
-    target: str,
+    targets: list[str],
     env: str | None,
     task: TaskName | None,
     trained: Spec | None,
     training_names: Callable[[list[str]], list[str]],
     notes: list[str],
 ) -> Labelled:
-    """Find each row's environment and target. Rows that are dropped get a note for each kind."""
+    """Find each row's environment and targets. Rows that are dropped get a note for each kind."""
 
     def locate(sheet: Sheet) -> tuple[Array, list[str], Array]:
         codes, names = environments(sheet, env)
@@ -64,28 +70,51 @@ def read_labelled(
         return codes, names, np.flatnonzero(np.isin(codes, wanted))
 
     def drop(sheet: Sheet, marked: Array, note: str) -> Sheet:
-        require(not marked.all(), f"No row has a value in the column {target!r}.")
+        require(not marked.all(), f"No row has a value in {listing(map(repr, targets))}.")
         if marked.any():
             notes.append(f"Dropped {marked.sum():,} row(s) {note}.")
         return sheet.without(marked)
 
-    sheet = sheet.without(_blank(sheet, target))
-    totals = _totals(sheet, target, env)
+    sheet = sheet.without(_blank(sheet, targets[0]))
+    totals = _totals(sheet, targets[0], env)
     sheet = drop(sheet, totals, f"of totals: {sheet.places(totals)}")
-    sheet = drop(sheet, np.asarray(sheet[target].isna()), f"with no {target}")
+    for target in targets:
+        sheet = drop(sheet, np.asarray(sheet[target].isna()), f"with no {target}")
     codes, names, training = locate(sheet)
-    coded, read = _coded(sheet, target, training, trained)
-    if coded.any():
-        written = listing(cells.labels(sheet[target][coded].drop_duplicates()), 5)
-        sheet = drop(sheet, coded, f"with no {target}, which is written as {written}")
-        codes, names, training = locate(sheet)
-    task = trained["task"] if trained else task or infer_task(sheet, target, training)
-    if task == "classification":
-        return Labelled(sheet, codes, names, training, *_classes(sheet, target, training), read)
+    read: list[Target] = []
+    for at, target in enumerate(targets):
+        coded, found = _coded(sheet, target, training, trained, at)
+        read.append(found)
+        if coded.any():
+            written = listing(cells.labels(sheet[target][coded].drop_duplicates()), 5)
+            sheet = drop(sheet, coded, f"with no {target}, which is written as {written}")
+            codes, names, training = locate(sheet)
+    labels: list[Any] | None = None
+    if task_of(trained).regression if trained else _regression(sheet, targets, training, task):
+        columns = [_numbers(sheet, *pair) for pair in zip(targets, read, strict=True)]
+    else:
+        classes = [_classes(sheet, target, training) for target in targets]
+        columns, labels = [column for column, _ in classes], [own for _, own in classes]
+    if len(targets) > 1:
+        return Labelled(sheet, codes, names, training, torch.stack(columns, 1), labels, read)
+    return Labelled(sheet, codes, names, training, columns[0], labels and labels[0], read)
+
+
+def _regression(sheet: Sheet, targets: list[str], training: Array, task: TaskName | None) -> bool:
+    tasks = {target: task or infer_task(sheet, target, training) for target in targets}
+    kinds = listing(f"{kind} for {target}" for target, kind in tasks.items())
+    require(
+        len(set(tasks.values())) == 1,
+        f"The targets are of different kinds: {kinds}. Set task, or train a model for each kind.",
+    )
+    return tasks[targets[0]] == "regression"
+
+
+def _numbers(sheet: Sheet, target: str, read: Target) -> Tensor:
     values, unit = amounts.numbers(sheet, target, read.get("unit"))
     if unit:
         read["unit"] = unit
-    return Labelled(sheet, codes, names, training, torch.tensor(values), None, read)
+    return torch.tensor(values)
 
 
 def _blank(sheet: Sheet, target: str) -> Array:
@@ -96,16 +125,18 @@ def _blank(sheet: Sheet, target: str) -> Array:
 
 
 def _coded(
-    sheet: Sheet, target: str, training: Array, trained: Spec | None
+    sheet: Sheet, target: str, training: Array, trained: Spec | None, at: int
 ) -> tuple[Array, Target]:
     """The rows whose target is a lone mark or a code for missing."""
-    read: Target = trained["inputs"].get("target", {}).copy() if trained else {}
+    stored = trained["inputs"].get("targets") if trained else None
+    read: Target = stored[at].copy() if stored else {}
     marks = cells.lone_marks(sheet, target)
-    if sheet.form.missing is not None or (trained and not trained["inputs"].get("target")):
+    if sheet.form.missing is not None or (trained and "codes" not in read):
         return np.zeros_like(marks), read
     values = amounts.parse(sheet, target).values
     if trained:
-        marks = marks & ~np.asarray(sheet[target].isin(trained["classes"]))
+        own = list(trained.get("targets", {"": trained}).values())[at]
+        marks = marks & ~np.asarray(sheet[target].isin(own["classes"]))
     else:
         read["codes"] = find_codes(values[training])
         usual = values[training][np.isfinite(values[training])]

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
 
+from tcri_lightning.core.spec import FORMULA_ERRORS
 from tcri_lightning.data.tables import formats, limits, marks
 from tcri_lightning.data.tables.grid import Grid
 from tcri_lightning.data.tables.sheet import Array, Format, Sheet, fold
 from tcri_lightning.errors import UserError, listing, require
-from tcri_lightning.types import FORMULA_ERRORS
 
 
 def read_sheet(

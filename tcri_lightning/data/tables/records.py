@@ -16,14 +16,15 @@ def _records(sheet: Sheet, group: str) -> Array:
     return np.where(codes < 0, -1 - np.arange(len(codes)), codes * len(sheet.files) + sheet.file)
 
 
-def given_once(sheet: Sheet, group: str, target: str) -> list[str]:
+def given_once(sheet: Sheet, group: str, targets: list[str]) -> list[str]:
     """The columns that are empty on every row but a record's first."""
     later = np.ones(len(sheet), dtype=bool)
     later[np.unique(_records(sheet, group), return_index=True)[1]] = False
     if later.mean() < 0.1:
         return []
     filled = {key: np.asarray(column.notna()) for key, column in sheet.columns.items()}
-    del filled[sheet.key(target)]
+    for target in targets:
+        del filled[sheet.key(target)]
     return [sheet.names[k] for k, has in filled.items() if has.any() and not has[later].any()]
 
 

@@ -42,7 +42,7 @@ def _words(name: str) -> str:
 def identifiers(table: Labelled, keys: list[str]) -> dict[str, Role]:
     """Which of these columns name or count rows, or groups of rows, by the training rows."""
     sheet, rows = table.sheet, table.training
-    envs, y = table.env[rows], table.y.double().numpy()[rows]
+    envs, y = table.env[rows], table.columns()[0][rows]
     found = {key: _role(sheet, sheet.names[key], rows, envs, y) for key in keys}
     return {key: role for key, role in found.items() if role}
 
@@ -126,20 +126,20 @@ def _counts_rows(words: str, values: Array, rows: Array, envs: Array, y: Array) 
     return bool(_COUNTER.fullmatch(words)) or min((rises > 0).mean(), (rises < 0).mean()) < 0.01
 
 
-def refuse_copies(target: str, columns: list[Column], raw: Tensor, table: Labelled) -> None:
-    """Refuse the columns that are the target over again, by the training rows of `raw`."""
+def refuse_copies(targets: list[str], columns: list[Column], raw: Tensor, table: Labelled) -> None:
+    """Refuse the columns that are a target over again, by the training rows of `raw`."""
     rows = table.training[:: len(table.training) // (4 * SAMPLE) + 1]
-    y, classes = table.y.double().numpy()[rows], table.labels is not None
-    copies = [
-        column["name"]
-        for column, values in zip(columns, raw[rows].double().numpy().T, strict=True)
-        if column["kind"] != "date" and _copies(values, y, classes)
-    ]
-    require(
-        not copies,
-        f"The target {target!r} leaks: it can be read off {listing(copies, 30)}. List such a "
-        "column in drop. If it is known before the target is, name it in features.",
-    )
+    for target, y in zip(targets, table.columns()[:, rows], strict=True):
+        copies = [
+            column["name"]
+            for column, values in zip(columns, raw[rows].double().numpy().T, strict=True)
+            if column["kind"] != "date" and _copies(values, y, classes=table.labels is not None)
+        ]
+        require(
+            not copies,
+            f"The target {target!r} leaks: it can be read off {listing(copies, 30)}. List such a "
+            "column in drop. If it is known before the target is, name it in features.",
+        )
 
 
 def _copies(values: Array, y: Array, classes: bool) -> bool:

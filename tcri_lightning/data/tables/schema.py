@@ -7,12 +7,12 @@ import pandas as pd
 import torch
 from pandas.api.types import is_datetime64_any_dtype
 
-from tcri_lightning.data.rows import compact_dtype
 from tcri_lightning.data.tables import amounts, cells, dates
 from tcri_lightning.data.tables.codes import find_codes
 from tcri_lightning.data.tables.sheet import Array, Sheet
 from tcri_lightning.errors import listing, require
 from tcri_lightning.functional.outliers import usual_range
+from tcri_lightning.functional.precision import compact_dtype
 
 Kind = Literal["number", "boolean", "category", "date"]
 MAX_CATEGORIES = 1_000

@@ -134,10 +134,10 @@ def _report_unseen(
             return
 
 
-def shared_rows(raw: Tensor, y: Tensor, training: Array, others: Array) -> int:
+def shared_rows(raw: Tensor, y: Array, training: Array, others: Array) -> int:
     """How many of the `others` have the same inputs and target as one of the training rows."""
     rng = np.random.default_rng(0)
-    keys = y.double().numpy().view(np.uint64).copy()
+    keys = np.ascontiguousarray(y).view(np.uint64).copy()
     odd = rng.integers(2**62, size=raw.shape[1], dtype=np.uint64) * 2 + 1
     for start in range(0, len(raw), 2**16):
         bits = raw[start : start + 2**16].nan_to_num(torch.pi).double().numpy().view(np.uint64)

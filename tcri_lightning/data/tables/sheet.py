@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from tcri_lightning.core.spec import MISSING
 from tcri_lightning.errors import UserError, listing, unknown
-from tcri_lightning.types import MISSING
 
 Array = NDArray[Any]
 

@@ -1,0 +1,202 @@
+"""Which weights a run would ship, at each validation and at its end."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from torch import Tensor
+
+from tcri_lightning.algorithms.network import Network, evaluating
+from tcri_lightning.algorithms.predictor import Predictor, tags
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.core.results import Scores, Selection
+from tcri_lightning.core.scores import score
+from tcri_lightning.errors import require
+from tcri_lightning.training import internals
+from tcri_lightning.training.selection import Snapshot, judge, keep_better, weights_of
+
+AVERAGING = (StochasticWeightAveraging, WeightAveraging)
+
+
+class Chooser(Predictor):
+    """Keeps each network's best step, and knows which of them `fit` would end with.
+
+    A checkpoint's weights and the `val/` scores are always those. What is needed to train on lies
+    beside them in the checkpoint.
+
+    Attributes:
+        best: By network, its best step so far.
+        selection: The step that the finished run kept.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.best: dict[str, Snapshot] = {}
+        self.selection: Selection | None = None
+        self._finished = False
+        self._validated: dict[str, Any] | None = None
+        self._leading: tuple[str, int] | None = None
+
+    @property
+    def outcome(self) -> dict[str, Any]:
+        """What training decided, as plain data. Checkpoints and results hold the same."""
+        return {"selection": asdict(self.selection)} if self.selection else {}
+
+    def restore_outcome(self, outcome: Mapping[str, Any]) -> None:
+        """Take over an earlier `outcome`."""
+        self.selection = Selection(**outcome["selection"]) if "selection" in outcome else None
+
+    def networks(self) -> dict[str, Network]:
+        """The networks that train side by side. The first ends up with the chosen weights."""
+        return {"network": self.network}
+
+    def strength(self, step: int) -> float | None:
+        """The share of its full weight that the penalty has at a step, or None without one."""
+        return None
+
+    def check_finite(self, finite: Tensor | bool = True) -> None:
+        """Stop a run that has diverged."""
+        require(
+            finite,
+            f"The loss became NaN or infinite by step {self.global_step}, so there is no result. "
+            "Lower lr or penalty_weight, and check the inputs for extreme values.",
+        )
+
+    def consider(self, rows: dict[str, Outputs]) -> dict[str, float | None]:
+        """Judge this step by each network's validation outputs, and return what to log."""
+        found = judge(rows["network"], self.global_step, self.strength(self.global_step - 1))
+        keep_better(self.best, "network", found, self.network)
+        return {"val/gap/predictor": found["gap"], "val/gap/noise": found["noise"]}
+
+    def choose(self, rows: dict[str, Outputs]) -> str:
+        """The network to ship, given each one's validation outputs at its best step."""
+        return "network"
+
+    def conclude(self, name: str, rows: dict[str, Outputs]) -> None:
+        """Load the chosen network's best weights, and record why."""
+        kept = self.best[name]
+        self.network.load_state_dict(kept["weights"])
+        full = kept["strength"] == 1
+        self.selection = Selection(
+            kept["step"], self.global_step, kept["rule"], full, kept["gap"], kept["noise"]
+        )
+
+    def forget_choice(self) -> None:
+        """Let a model train on, and choose anew."""
+        self.best, self._validated, self._leading, self._finished = {}, None, None, False
+        self.selection = None
+
+    def predicting(self, outputs: Tensor) -> Tensor:
+        if outputs.shape[1] == self.task.outputs:
+            return outputs
+        at = list(self.networks()).index(self._leading[0]) if self._leading else 0
+        return outputs.narrow(1, at * self.task.outputs, self.task.outputs)
+
+    def on_train_start(self) -> None:
+        if self._finished:
+            self.forget_choice()
+
+    def on_validation_epoch_end(self) -> None:
+        if self.trainer.state.fn != "fit":
+            super().on_validation_epoch_end()
+        elif self.trainer.sanity_checking:
+            self.take_rows()
+        else:
+            self.log_values(self._judge())
+
+    def _outputs(self, values: Tensor) -> Outputs:
+        assert self._validated is not None
+        y, env = self._validated["y"], self._validated["env"]
+        return Outputs(values, self.task.encode(y), env, self.task)
+
+    def _score(self, values: Tensor) -> Scores:
+        assert self._validated is not None
+        y, env = self._validated["y"], self._validated["env"]
+        return score(values, y, env, self.task, self.data.env_names("val"), self.own_metrics)
+
+    def _best_outputs(self) -> dict[str, Outputs]:
+        return {name: self._outputs(kept["outputs"]) for name, kept in self.best.items()}
+
+    def _judge(self) -> dict[str, float | None]:
+        """Weigh the collected validation rows, and return what to log."""
+        outputs, y, env = self.take_rows()
+        self.check_finite(outputs.isfinite().all())
+        self._validated = {"y": y, "env": env, "step": self.global_step}
+        now = dict(zip(self.networks(), outputs.split(self.task.outputs, 1), strict=True))
+        logged = self.consider({name: self._outputs(values) for name, values in now.items()})
+        name = self.choose(self._best_outputs())
+        latest, kept = self._score(now[name]), self.best[name]
+        if kept["step"] == self.global_step:
+            self.scores["val"] = latest
+        elif self._leading != (name, kept["step"]):
+            self.scores["val"] = self._score(kept["outputs"])
+        self._leading = name, kept["step"]
+        return logged | tags("val", self.scores["val"]) | tags("latest", latest, envs=False)
+
+    def _validate_now(self) -> None:
+        """A validation outside Lightning's loop, of weights that it has not seen."""
+        trainer = self.trainer
+        with evaluating(self):
+            for batch in self.data.pages("val"):
+                batch = trainer.precision_plugin.convert_input(batch)
+                with trainer.precision_plugin.forward_context():
+                    self.validation_step(trainer.strategy.batch_to_device(batch))
+        self._judge()
+
+    def on_train_end(self) -> None:
+        self.check_finite()
+        trainer = self.trainer
+        averaging = [c for c in vars(trainer)["callbacks"] if isinstance(c, AVERAGING)]
+        for callback in averaging:
+            if isinstance(callback, StochasticWeightAveraging):
+                internals.take_average(callback, self)
+            self.forget_choice()
+        current = self._validated is not None and self._validated["step"] == self.global_step
+        if trainer.limit_val_batches and not current:
+            self._validate_now()
+        self._finished = True
+        if self.best:
+            self._conclude()
+        self.best, self._validated = {}, None
+
+    def _conclude(self) -> None:
+        rows = self._best_outputs()
+        self.conclude(self.choose(rows), rows)
+
+    def describe_state(self) -> dict[str, Any]:
+        progress = {"best": self.best, "validated": self._validated, "finished": self._finished}
+        return super().describe_state() | progress | {"outcome": self.outcome, "live": None}
+
+    def restore_state(self, saved: Mapping[str, Any]) -> None:
+        self.restore_outcome(saved["outcome"])
+        super().restore_state(saved)
+        self.best, self._validated = dict(saved["best"]), saved["validated"]
+        self._finished, self._leading = saved["finished"], None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.check_finite()
+        if self._validated is None or self.best.keys() != self.networks().keys():
+            return super().on_save_checkpoint(checkpoint)
+        live, before = weights_of(self), self.outcome
+        with torch.no_grad():
+            self._conclude()
+            checkpoint["state_dict"] = weights_of(self)
+            super().on_save_checkpoint(checkpoint)
+            self.load_state_dict(live)
+        self.restore_outcome(before)
+        if "optimizer_states" in checkpoint:
+            checkpoint["tcri"]["live"] = {"weights": live, "outcome": before}
+        else:
+            checkpoint["tcri"] |= {"best": {}, "validated": None, "finished": True}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        trainer, live = internals.attached(self), checkpoint["tcri"]["live"]
+        if trainer is None or trainer.state.fn != "fit":
+            # From here, training would start from the shipped weights.
+            self.best, self._validated, self._finished = {}, None, True
+        elif live:
+            checkpoint["state_dict"] = live["weights"]
+            self.restore_outcome(live["outcome"])

@@ -1,0 +1,68 @@
+"""What every way of training TCRI's two branches has in common."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
+
+from tcri_lightning.algorithms.base import Envs
+from tcri_lightning.algorithms.network import Network
+from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.shift.evidence import weigh
+
+if TYPE_CHECKING:
+    from tcri_lightning.algorithms.tcri.module import TCRI
+
+
+class Schedule:
+    """Trains both branches at every step, beside an unpenalised network that reads everything.
+
+    A schedule keeps no state: its modules lie on the model, where checkpoints find them.
+    """
+
+    name: ClassVar[str]
+    rival_name: ClassVar[str] = "pooled"
+
+    def __init__(self, model: "TCRI") -> None:
+        self.model = model
+
+    def defaults(self, steps: int) -> dict[str, Any]:
+        """The settings in which this schedule differs from the others."""
+        return {}
+
+    def arrange(self, twin: Network) -> Network | None:
+        """Add what the schedule needs, and return the rival. `twin` copies the general branch."""
+        return twin
+
+    def before_step(self, step: int) -> None:
+        """Do whatever is due before an optimizer step."""
+
+    def idle(self, step: int) -> str | None:
+        """The branch that a step leaves alone."""
+        return None
+
+    def general_terms(self, general: Envs, specific: Envs) -> tuple[Tensor, Envs]:
+        """The general branch's risk, and the pass from which it is to be separated."""
+        return general.risks.mean(), specific
+
+    def signal(self, outputs: Tensor) -> Tensor:
+        """What the general branch is separated from, given the specific one's outputs."""
+        return outputs
+
+    def choose(self, rows: dict[str, Outputs], orient: bool) -> str:
+        """The network to keep: a branch only if it is safer than the one that reads everything.
+
+        Args:
+            rows: Each network's validation outputs at its best step.
+            orient: Whether the specific branch may turn out to be the general one.
+        """
+        others = {"general": "specific", "specific": "general"}
+        safer = [
+            name
+            for name in (others if orient else ["general"])
+            if self.is_safer(rows[name], rows[others[name]].values, rows["pooled"].values)
+        ]
+        return min(safer, key=lambda name: float(rows[name].risks().max()), default="pooled")
+
+    def is_safer(self, branch: Outputs, other: Tensor, pooled: Tensor) -> bool:
+        """Whether a branch should predict in place of the pooled network."""
+        return weigh(branch, pooled).favours_branch

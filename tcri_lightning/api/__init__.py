@@ -1,0 +1,1 @@
+"""Whole workflows as plain Python calls. The command line only parses for them, and prints."""

@@ -1,0 +1,236 @@
+"""`fit` and `compare` for notebooks and scripts."""
+
+import inspect
+import tempfile
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from lightning.pytorch import Trainer, seed_everything
+
+from tcri_lightning import algorithms, datamodules
+from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.algorithms.arguments import plain
+from tcri_lightning.api.comparing import Contest, run_comparison
+from tcri_lightning.api.config.identity import PATHS, Config
+from tcri_lightning.api.config.lightning_cli import IN_MEMORY, TcriCLI
+from tcri_lightning.api.trainers import default_steps, new_trainer
+from tcri_lightning.api.training import Job, find_folder, record_test, silent, train
+from tcri_lightning.backbones import CUSTOM
+from tcri_lightning.core.results import Scores, Selection, Verdict
+from tcri_lightning.core.spec import Split
+from tcri_lightning.data.inputs import Source
+from tcri_lightning.datamodules import MultiEnvDataModule
+from tcri_lightning.errors import require, unknown
+from tcri_lightning.runs import load, predict
+from tcri_lightning.runs.folder import locked
+from tcri_lightning.training.threads import OneThreadIfSmall
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained model, and what was found on the way.
+
+    Attributes:
+        model: The LightningModule, holding the chosen weights.
+        notes: What reading the data inferred or left out.
+        path: The run folder, if there is one.
+    """
+
+    model: Algorithm
+    notes: list[str]
+    path: Path | None
+
+    @property
+    def scores(self) -> dict[Split, Scores]:
+        """By split, then by metric. There is `test` if environments were held out."""
+        return self.model.scores
+
+    @property
+    def selection(self) -> Selection | None:
+        """Which step was kept."""
+        return self.model.selection
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """TCRI's verdict. Other methods have none."""
+        return getattr(self.model, "verdict", None)
+
+    def predict(self, source: Source, **options: Any) -> pd.DataFrame:
+        """As `tcri_lightning.predict`."""
+        return predict(self.model, source, **options)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A finished comparison.
+
+    Attributes:
+        best: The trial that the rule picked.
+        summary: What `summary.json` holds.
+        path: The folder with the report and the trials, if there is one.
+    """
+
+    best: Run
+    summary: dict[str, Any]
+    path: Path | None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Each method's score in each environment, and the mean and the worst, over seeds."""
+        rows = {
+            name: found["envs"] | {"mean": found["mean"], "worst": found["worst"]}
+            for name, found in self.summary["methods"].items()
+        }
+        return pd.DataFrame(rows).T.map(lambda estimate: estimate["value"])
+
+
+def named_class(name: str | type[Any], home: Any, kind: str) -> type[Any]:
+    """One of a package's classes by its name, or the class itself."""
+    if isinstance(name, str) and name not in home.__all__:
+        raise unknown(kind, name, home.__all__)
+    found: type[Any] = getattr(home, name) if isinstance(name, str) else name
+    return found
+
+
+def _known(*kinds: type[Any]) -> set[str]:
+    """The options that classes or their bases name in their constructors."""
+    bases = [base for kind in kinds for base in kind.__mro__[:-1] if "__init__" in vars(base)]
+    names = {
+        name for base in bases for name in inspect.signature(vars(base)["__init__"]).parameters
+    }
+    return names - {"self", "args", "kwargs"}
+
+
+def _take(options: Config, kind: type[Any]) -> Config:
+    """Remove and return a class's options."""
+    known = _known(kind)
+    return {key: options.pop(key) for key in list(options) if key in known}
+
+
+def _described(kind: type[Any], options: Config) -> Config:
+    """A class and its options as a configuration holds them. Objects are left out."""
+    kept: Config = {}
+    for key, value in options.items():
+        if isinstance(value, pd.DataFrame):
+            kept[key] = IN_MEMORY
+        elif key in PATHS and value:
+            kept[key] = str(Path(value).expanduser().absolute())
+        elif isinstance(value, str | int | float | list | tuple | dict) and plain(value) != CUSTOM:
+            kept[key] = list(value) if isinstance(value, tuple) else value
+    ours = kind.__module__.startswith("tcri_lightning.")
+    module = "tcri_lightning" if ours else kind.__module__
+    return {"class_path": f"{module}.{kind.__qualname__}", "init_args": kept}
+
+
+def _data_options(data: Any, target: Any, env: Any, kind: type[Any], options: Config) -> Config:
+    named = {"path": data, "target": target, "env": env}
+    return {key: value for key, value in named.items() if value is not None} | _take(options, kind)
+
+
+def fit(
+    data: Source | MultiEnvDataModule,
+    target: str | list[str] | None = None,
+    env: str | None = None,
+    *,
+    model: str | type[Algorithm] | Algorithm = "TCRI",
+    source: str | type[MultiEnvDataModule] = "Table",
+    run: str | Path | None = None,
+    seed: int = 0,
+    verbose: bool = False,
+    **options: Any,
+) -> Run:
+    """Train a method as `tcri fit` does, and score any held-out environments.
+
+    Args:
+        data: A DataFrame, a path, or a DataModule that is ready.
+        target: The column to predict.
+        env: The column of environments.
+        model: A method's name or class, or a method that is ready.
+        source: What reads `data`: Table or ImageFolders.
+        run: A run folder to fill or resume. Without one, nothing is written.
+        seed: Seeds whatever is built here.
+        verbose: Print what was read, and show a progress bar.
+        options: Any options of the data, the method and the Trainer, such as test_envs, backbone
+            and max_steps.
+
+    Examples:
+        >>> found = fit(frame, "disease", "hospital", test_envs=["west"])
+        >>> found.scores["test"]["accuracy"]["worst"], found.verdict.summary
+    """
+    seed_everything(seed, verbose=False)
+    config: Config = {"seed_everything": seed}
+    if not isinstance(data, MultiEnvDataModule):
+        kind = named_class(source, datamodules, "data source")
+        given = _data_options(data, target, env, kind, options)
+        require(target or kind is not datamodules.Table, "Name the column to predict as target.")
+        data, config["data"] = kind(**given), _described(kind, given)
+    assert isinstance(data, MultiEnvDataModule)
+    if not isinstance(model, Algorithm):
+        method = named_class(model, algorithms, "method")
+        model = method(**_take(options, method))
+    assert isinstance(model, Algorithm)
+    config["model"] = _described(type(model), dict(model.hparams))
+    own = {"enable_progress_bar": verbose} | _take(options, Trainer)
+    for name in options:
+        raise unknown("option", name, _known(type(data), type(model), Trainer))
+    config["trainer"] = _described(Trainer, own | {"max_steps": default_steps(own)})["init_args"]
+    job = Job(model, data, config, own)
+    folder = find_folder(job, run) if run else None
+    if data.rows("test"):
+        data.check_test()
+    say = print if verbose else silent
+    if folder:
+        if not train(job, folder, say).global_step:
+            model = load(folder.path, model.given_backbone)
+    else:
+        say("\n".join(data.describe()))
+        new_trainer(own, None, [OneThreadIfSmall(data)]).fit(model, data)
+    notes = data.describe()
+    if data.rows("test"):
+        hardware = {key: own[key] for key in own.keys() & {"accelerator", "enable_progress_bar"}}
+        new_trainer(hardware, None, []).test(model, data, verbose=False)
+        if folder:
+            with locked(folder.path):
+                record_test(model, data.notes, folder, {})
+    return Run(model.eval(), notes, folder.path if folder else None)
+
+
+def compare(
+    data: Source,
+    target: str | list[str] | None = None,
+    env: str | None = None,
+    *,
+    source: str | type[MultiEnvDataModule] = "Table",
+    run: str | Path | None = None,
+    seed: int = 0,
+    verbose: bool = False,
+    **options: Any,
+) -> Comparison:
+    """Search several methods as `tcri compare` does, and pick one without test data.
+
+    Args:
+        data: A DataFrame or a path.
+        target: The column to predict.
+        env: The column of environments.
+        source: What reads `data`: Table or ImageFolders.
+        run: A folder for the trials and the report. Without one, they are not kept.
+        seed: The search's seed.
+        verbose: Print what was read.
+        options: Those of the command, such as models, trials, seeds and rule, and plain options of
+            the data, the Trainer and the methods.
+    """
+    names = {field.name for field in fields(Contest)}
+    contest = Contest(**{key: options.pop(key) for key in names & options.keys()})
+    kind = named_class(source, datamodules, "data source")
+    described = _described(kind, _data_options(data, target, env, kind, options))
+    config = {"seed_everything": seed, "data": described, "trainer": _take(options, Trainer)}
+    cli = TcriCLI(config, "compare", frame=data if isinstance(data, pd.DataFrame) else None)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(run or scratch).expanduser().absolute()
+        summary = run_comparison(cli, options, contest, folder, print if verbose else silent)
+        best = Run(
+            load(folder / "best"), cli.datamodule.describe(), folder / "best" if run else None
+        )
+    return Comparison(best, summary, folder if run else None)

@@ -1,0 +1,1 @@
+"""Configurations: reading them, building what they name, and telling them apart."""

@@ -1,0 +1,100 @@
+"""The Trainer of a workflow, and its progress bar."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from tcri_lightning.errors import UserError
+from tcri_lightning.progress import progress
+
+DEFAULT_STEPS = 1500
+DEFAULTS: dict[str, Any] = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
+_NOT_APPLICABLE = (
+    "does not have many workers",
+    "dataloader is not resumable",
+    "is smaller than the logging interval",
+    r"module\(s\) in eval mode",
+    "sync_dist=True",
+    "it is recommended to use `Trainer\\(devices=1",
+    "LeafSpec",
+    "but have no logger configured",
+    "`srun` command is available",
+)
+
+
+def quiet_lightning() -> None:
+    """Silence Lightning's banners, and its advice that our loaders and metrics make needless."""
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for text in _NOT_APPLICABLE:
+        warnings.filterwarnings("ignore", f"(?s).*{text}")
+
+
+class Progress(ProgressBar):
+    """One bar over a run's steps, whatever its epochs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown = True
+        self.bar: Any = None
+
+    def disable(self) -> None:
+        self.shown = False
+
+    def enable(self) -> None:
+        self.shown = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        name, done = type(pl_module).__name__, trainer.global_step
+        self.bar = progress(name, total=pl_module.steps, initial=done, disable=not self.shown)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.bar is not None:
+            latest = trainer.callback_metrics
+            keys = latest.keys() & {"val/mse/worst", "val/accuracy/worst"}
+            self.bar.set_postfix({key: float(latest[key]) for key in keys}, refresh=False)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        self.bar = None
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        self.on_train_end()
+
+
+def default_steps(options: dict[str, Any]) -> int:
+    """The `max_steps` that a Trainer's options call for."""
+    unlimited = options.get("max_steps", -1) == -1 and options.get("max_epochs") is None
+    return DEFAULT_STEPS if unlimited else options.get("max_steps", -1)
+
+
+def new_trainer(given: dict[str, Any], run: Path | None, callbacks: list[Callback]) -> Trainer:
+    """The user's Trainer with our callbacks, logging to TensorBoard in `run` if given."""
+    quiet_lightning()
+    options = DEFAULTS | given
+    options.update(max_steps=default_steps(given), default_root_dir=run)
+    own = options.get("callbacks") or []
+    options["callbacks"] = everyone = [*(own if isinstance(own, list) else [own]), *callbacks]
+    has_bar = any(isinstance(callback, ProgressBar) for callback in everyone)
+    if options.get("enable_progress_bar") is not False and not has_bar:
+        everyone.append(Progress())
+    if options.get("logger") in (None, True):
+        options["logger"] = run is not None and TensorBoardLogger(
+            run, name="", version="", default_hp_metric=False
+        )
+    if options.get("enable_checkpointing") is None:
+        options["enable_checkpointing"] = any(isinstance(c, ModelCheckpoint) for c in everyone)
+    try:
+        return Trainer(**options)
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(f"The Trainer's options do not work here: {error}") from error

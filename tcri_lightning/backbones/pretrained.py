@@ -1,0 +1,89 @@
+"""The image models of timm."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from tcri_lightning.backbones.base import Backbone
+from tcri_lightning.backbones.cnn import are_photographs
+from tcri_lightning.core.spec import Spec
+from tcri_lightning.errors import UserError, import_extra, require, unknown
+
+PREFIX = "timm/"
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Timm(nn.Module):
+    """A timm model without its classifier, for images in [0, 1], with its own normalisation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        input_shape: list[int],
+        pretrained: bool = True,
+        weights: str | None = None,
+        freeze_batchnorm: bool = True,
+    ) -> None:
+        super().__init__()
+        timm = import_extra("timm", "images")
+        require(len(input_shape) == 3, f"timm/{name} takes images. Use mlp or linear.")
+        if name not in timm.list_pretrained() and name not in timm.list_models():
+            raise unknown("timm model", name, timm.list_pretrained())
+        options: dict[str, Any] = {"num_classes": 0, "in_chans": input_shape[0]}
+        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            options["img_size"] = tuple(input_shape[1:])
+        if weights:
+            options["pretrained_cfg_overlay"] = {"file": weights}
+        try:
+            self.model = timm.create_model(name, pretrained=pretrained, **options)
+        except Exception as error:  # The hub's client and the file readers share no base class.
+            raise UserError(
+                f"Cannot load timm/{name}: {str(error).strip().splitlines()[0][:200]}\n"
+                f"To supply the weights by hand, save model.safetensors from "
+                f"https://huggingface.co/timm/{name} anywhere, and give its path in "
+                "--model.backbone_args.weights or, for a frozen backbone, --data.frozen_weights."
+            ) from error
+        for key in ("mean", "std"):
+            values = torch.tensor(self.model.pretrained_cfg[key])
+            values = values if len(values) == input_shape[0] else values.mean()
+            self.register_buffer(key, values.reshape(-1, 1, 1))
+        self.freeze_batchnorm = freeze_batchnorm and pretrained
+
+    def train(self, mode: bool = True) -> "Timm":
+        super().train(mode)
+        for module in self.modules():
+            if self.freeze_batchnorm and isinstance(module, _BATCH_NORMS):
+                module.eval()
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.model((x - self.mean) / self.std)
+        return features
+
+
+class TimmBackbone(Backbone):
+    """The default for photographs."""
+
+    family = "timm"
+    network = Timm
+    lr = 5e-5
+    space: ClassVar = {"lr": {"log": [1e-05, 0.0003]}, "weight_decay": {"log": [1e-06, 0.01]}}
+
+    @classmethod
+    def answers_to(cls, name: str) -> bool:
+        return name.startswith(PREFIX)
+
+    @classmethod
+    def default_for(cls, spec: Spec) -> str | None:
+        return f"{PREFIX}resnet18.a1_in1k" if are_photographs(spec) else None
+
+    def given(self, input_shape: list[int], outputs: int) -> dict[str, Any]:
+        named = {"name": self.name.removeprefix(PREFIX)} if self.answers_to(self.name) else {}
+        return super().given(input_shape, outputs) | named
+
+    def arguments(self, download: bool) -> dict[str, Any]:
+        return self.args if download else self.args | {"pretrained": False, "weights": None}

@@ -1,0 +1,1 @@
+"""Tasks, batches and results: what every other part speaks in."""

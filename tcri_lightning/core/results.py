@@ -1,0 +1,61 @@
+"""What training found, as typed values that convert to plain data for files."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
+
+Rule = Literal["validation", "invariance", "last"]
+
+
+class Summary(TypedDict):
+    """One metric over environments. An undefined value is None and is never the worst."""
+
+    mean: float | None
+    worst: float | None
+    worst_env: str | None
+    envs: dict[str, float | None]
+
+
+Scores = dict[str, Summary]
+
+
+class Figure(TypedDict):
+    """A statistic, and the level that sampling noise reaches once in a thousand samples."""
+
+    value: float
+    noise: float
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which step a run kept.
+
+    Attributes:
+        step: The optimizer steps behind the kept weights.
+        steps: The steps of the whole run.
+        rule: By validation loss, as the best invariant step, or as the last one.
+        full_penalty: Whether the penalty had its full weight by then.
+        gap: The kept weights' invariance gap, if there are several environments.
+        noise: The level that sampling noise reaches in that gap.
+    """
+
+    step: int
+    steps: int
+    rule: Rule
+    full_penalty: bool
+    gap: float | None
+    noise: float | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the training environments say of a TCRI run. The manual explains each field."""
+
+    environments_differ: bool
+    separated: bool
+    invariant: bool
+    predictor: str
+    shift: Figure
+    dependence: Figure
+    gap: Figure
+    summary: list[str]
+    reliance: dict[str, dict[str, float]] = field(default_factory=dict)

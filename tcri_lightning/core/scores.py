@@ -1,0 +1,72 @@
+"""Per-environment, mean and worst-case scores."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+from torchmetrics import Metric
+
+from tcri_lightning.core.results import Scores, Summary
+from tcri_lightning.core.tasks import Task
+from tcri_lightning.errors import UserError, require
+
+
+def score(
+    outputs: Tensor,
+    y: Tensor,
+    env: Tensor,
+    task: Task,
+    names: Sequence[str],
+    metrics: Mapping[str, Metric] | None = None,
+) -> Scores:
+    """Score each environment, then take the mean and the worst over them.
+
+    Args:
+        outputs: A network's outputs, on the CPU.
+        y: Targets as batches carry them.
+        env: Each row's index into `names`.
+        task: It has the usual metrics.
+        names: The environments.
+        metrics: The user's own, by name.
+    """
+    each = {}
+    for index, name in enumerate(names):
+        own_outputs, own_y = outputs[env == index], y[env == index]
+        each[name] = task.measure(own_outputs, own_y)
+        for key, metric in (metrics or {}).items():
+            each[name][key] = _own(key, metric, own_outputs, own_y, task)
+    higher = task.higher_is_better() | {k: m.higher_is_better for k, m in (metrics or {}).items()}
+    return {
+        metric: summarize({name: values[metric] for name, values in each.items()}, higher[metric])
+        for metric in each[names[0]]
+    }
+
+
+def _own(name: str, metric: Metric, outputs: Tensor, y: Tensor, task: Task) -> float:
+    known, fresh = task.known(y), metric.clone()
+    if not known.any():
+        return math.nan
+    # The rows of all ranks are already here.
+    fresh.reset()
+    fresh.distributed_available_fn = lambda: False
+    try:
+        fresh.update(task.for_metric(task.decode(outputs[known]), fresh), y[known])
+        value = fresh.compute()
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"The metric {name} does not fit a task of {task.name}: {error}") from error
+    require(isinstance(value, Tensor) and value.numel() == 1, f"{name} must give one number.")
+    return float(value)
+
+
+def summarize(values: dict[str, float], higher_is_better: bool | None) -> Summary:
+    """Weigh environments equally, leaving out those where the metric is undefined.
+
+    A metric that does not say which way is better has no worst.
+    """
+    defined = {name: value for name, value in values.items() if math.isfinite(value)}
+    envs = {name: defined.get(name) for name in values}
+    mean = sum(defined.values()) / len(defined) if defined else None
+    if not defined or higher_is_better is None:
+        return Summary(mean=mean, worst=None, worst_env=None, envs=envs)
+    worst = (min if higher_is_better else max)(defined, key=defined.__getitem__)
+    return Summary(mean=mean, worst=defined[worst], worst_env=worst, envs=envs)

@@ -1,0 +1,76 @@
+"""What algorithms and data know of each other."""
+
+from typing import Any, Literal, NotRequired, Protocol, TypedDict
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from tcri_lightning.core.batches import EnvBatch
+
+FORMAT = 2
+"""The version of checkpoints, results and summaries."""
+MISSING = ("?", "NA", "N/A", "n/a", "#N/A", "#NA", "NaN", "nan", "NULL", "null", "<NA>")
+"""The words that stand for no value, in any case, unless the user lists others."""
+FORMULA_ERRORS = ("#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+
+Label = str | int | float | bool
+Split = Literal["train", "val", "test"]
+
+
+class TargetSpec(TypedDict):
+    """What the training rows say of the target. `Task` gives it behaviour."""
+
+    task: str
+    classes: list[Label]
+    target_mean: float
+    target_scale: float
+    targets: NotRequired[dict[str, "TargetSpec"]]
+    """For several targets, each one by its name."""
+
+
+class Spec(TargetSpec):
+    """The training data as plain values: what sizes a model, and what predicts without the data."""
+
+    input_shape: list[int]
+    """Empty if an input is not one tensor of a fixed shape."""
+    screened: bool
+    """Whether stray values are kept from training and scoring."""
+    target_limits: list[list[float]]
+    """For each regression target, the interval outside which it is a stray."""
+    train_envs: list[str]
+    columns: list[str]
+    """For flat inputs, the user's column behind each input. Empty when inputs have no names."""
+    inputs: dict[str, Any]
+    """The state of an `Inputs`: its `kind`, and that kind's fitted preprocessing."""
+    migrated: NotRequired[bool]
+    """Set if an earlier release described the data, which today's might describe otherwise."""
+    digest: str
+    """Identifies the rows of the training environments."""
+
+
+class EnvData(Protocol):
+    """The part of `MultiEnvDataModule` that an algorithm may use."""
+
+    frozen: dict[str, Tensor]
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def epoch_steps(self) -> int: ...
+
+    @property
+    def train_rows(self) -> int: ...
+
+    def use_spec(self, spec: Spec | None, frozen: dict[str, Tensor]) -> None: ...
+
+    def same_training_rows(self) -> bool: ...
+
+    def env_names(self, split: Split) -> list[str]: ...
+
+    def pages(self, split: Split) -> DataLoader[EnvBatch]: ...
+
+    def train_sample(self, rows: int) -> EnvBatch: ...

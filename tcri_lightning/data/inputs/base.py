@@ -1,0 +1,88 @@
+"""How a user's new files become a trained model's inputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import pandas as pd
+from torch import Tensor, nn
+
+from tcri_lightning.core.spec import Spec
+from tcri_lightning.data.tables.reading import read_sheet
+from tcri_lightning.data.tables.sheet import Format, Sheet, fold
+from tcri_lightning.errors import require
+
+Source: TypeAlias = str | Path | pd.DataFrame
+_KINDS: dict[str, type["Inputs"]] = {}
+
+
+class Request(NamedTuple):
+    """What to read, and how. `predict` describes the fields."""
+
+    source: Source
+    carry: Sequence[str]
+    form: Format
+    allow_unseen: bool = False
+    image_root: str | Path | None = None
+
+    def sheet(self, needed: Sequence[str], text: Sequence[str] = ()) -> Sheet:
+        """The source as a table that has the `needed` columns, with some read as `text`."""
+        return read_sheet(self.source, needed, self.form, [*text, *self.carry], same_columns=False)
+
+    def carried(self, sheet: Sheet) -> dict[str, Any]:
+        """The columns to copy, as they were typed or as the DataFrame holds them."""
+        frame = self.source if isinstance(self.source, pd.DataFrame) else pd.DataFrame()
+        own = {fold(name): cells.reset_index(drop=True) for name, cells in frame.items()}
+        keys = map(sheet.key, self.carry)
+        return {sheet.names[key]: own.get(key, sheet.typed[key]) for key in keys}
+
+
+class NewData(NamedTuple):
+    """Batches for `Inputs.module`, the columns to copy into the output, and notes for the user.
+
+    Attributes:
+        far: By column, the rows whose value was too far from training's to use.
+    """
+
+    batches: Iterable[Tensor]
+    carried: dict[str, Any]
+    notes: Sequence[str] = ()
+    far: Mapping[str, Any] = {}
+
+
+class Inputs(ABC):
+    """One kind of input. A source fits its `state` in `fit_inputs`, and checkpoints keep that."""
+
+    kind: ClassVar[str]
+    meaning: ClassVar[str]
+    """What an exported model takes, in words."""
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.kind] = cls
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.state = spec, spec["inputs"]
+
+    def module(self, frozen: dict[str, Tensor]) -> nn.Module:
+        """What stands between a batch of `read` and the model."""
+        return nn.Identity()
+
+    @abstractmethod
+    def read(self, request: Request) -> NewData:
+        """Read new rows."""
+
+    @abstractmethod
+    def example(self) -> Tensor:
+        """Two rows of what `module` takes."""
+
+    def describe(self) -> dict[str, Any]:
+        """What an exported model's caller needs to know."""
+        return {"columns": self.spec["columns"], "kinds": {}, "categories": {}}
+
+
+def inputs_of(spec: Spec) -> Inputs:
+    """The inputs that a description stands for."""
+    kind = spec["inputs"].get("kind")
+    require(kind in _KINDS, f"No class reads inputs of the kind {kind!r}. Import yours first.")
+    return _KINDS[spec["inputs"]["kind"]](spec)

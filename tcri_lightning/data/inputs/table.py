@@ -1,0 +1,65 @@
+"""Rows of a table."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tcri_lightning.data.inputs.base import Inputs, NewData, Request
+from tcri_lightning.data.tables import records, schema, screening
+from tcri_lightning.data.tables.encoder import Encoder
+from tcri_lightning.data.tables.sheet import fold
+from tcri_lightning.errors import require
+
+ROWS = 4096
+
+
+class TableInputs(Inputs):
+    """What `Table` fitted."""
+
+    kind = "table"
+    meaning = (
+        "One value per column, in order: a number in its own units; a time of day in hours; a "
+        "boolean as 0 or 1; a date as days since 1970-01-01 UTC; a category as its index in "
+        "categories, matched in lower case. Missing values and unseen categories are NaN."
+    )
+
+    def module(self, frozen: dict[str, Tensor]) -> nn.Module:
+        return Encoder(self.state["columns"])
+
+    def read(self, request: Request) -> NewData:
+        inputs, form = self.state, request.form
+        columns: list[schema.Column] = inputs["columns"]
+        missing = inputs["missing"] if form.missing is None else form.missing
+        form = replace(form, date_order=form.date_order or inputs["date_order"], missing=missing)
+        names = [column["name"] for column in columns]
+        text = [column["name"] for column in columns if column["kind"] == "category"]
+        sheet = request._replace(form=form).sheet(names, text)
+        carried = request.carried(sheet)
+        if inputs["filled"] and fold(inputs["group"]) in sheet.columns:
+            once = [name for name in inputs["filled"] if name in names]
+            sheet = records.fill_records(sheet, inputs["group"], once)
+        found = screening.screen(sheet, columns, [np.arange(len(sheet))])
+        require(request.allow_unseen or not found.objections, "\n".join(found.objections))
+        notes = screening.brief(found.notes)
+        if (empty := found.raw.isnan().all(1).numpy()).any():
+            notes.append(
+                f"{empty.sum():,} row(s) have no input at all, and get an average row's "
+                f"prediction: {sheet.places(empty)}."
+            )
+        return NewData(found.raw.split(ROWS), carried, notes, found.far)
+
+    def example(self) -> Tensor:
+        columns = self.state["columns"]
+        return torch.zeros(2, len(columns), dtype=schema.raw_dtype(columns))
+
+    def describe(self) -> dict[str, Any]:
+        columns = self.state["columns"]
+        return {
+            "columns": [column["name"] for column in columns],
+            "kinds": {column["name"]: column["kind"] for column in columns},
+            "categories": {c["name"]: c["levels"] for c in columns if c["kind"] == "category"},
+            "units": {column["name"]: column["unit"] for column in columns if "unit" in column},
+        }

@@ -1,0 +1,1 @@
+"""What a training loop needs beyond its objective, and every private name of Lightning."""

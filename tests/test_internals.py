@@ -1,0 +1,52 @@
+"""The private names of Lightning and torch that `training/internals.py` relies on."""
+
+import re
+
+import pytest
+import torch
+from helpers import ROOT, method, sites, trainer
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+
+from tcri_lightning.training import internals
+
+
+def test_no_other_module_uses_a_private_name_of_theirs():
+    private = re.compile(r"trainer\._|\._trainer|fit_loop|import _[a-z]|\.[a-z_]+\._[A-Z]")
+    files = [*ROOT.glob("tcri_lightning/**/*.py"), *ROOT.glob("datamodules/*.py")]
+    assert [path.name for path in files if private.search(path.read_text())] == ["internals.py"]
+
+
+def test_will_log_agrees_with_the_logger():
+    steps = []
+
+    class Spy(Callback):
+        def on_before_backward(self, trainer, *args):
+            steps.extend([trainer.global_step] if internals.will_log(trainer) else [])
+
+    trainer(30, callbacks=[Spy()], log_every_n_steps=7).fit(method("ERM"), sites())
+    assert steps == [6, 13, 20, 27]
+
+
+def test_the_loaders_of_fit_are_found():
+    given = DataLoader([1]), DataLoader([2])
+
+    class Spy(Callback):
+        def setup(self, trainer, *args, **kwargs):
+            assert internals.fit_loaders(trainer) == given and internals.datamodule(trainer) is None
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        trainer(callbacks=[Spy()]).fit(method("ERM"), *given)
+
+
+@pytest.mark.parametrize(("start", "spawned"), [("popen", False), ("spawn", True), ("fork", True)])
+def test_a_spawning_launcher_is_known(start, spawned):
+    made = trainer(devices=2, strategy=DDPStrategy(start_method=start))
+    assert internals.returns_state_dict_only(made) == spawned
+
+
+def test_adam_still_has_the_check_that_is_skipped():
+    [name] = [name for name in vars(internals.UncapturedAdam) if name.startswith("_accel")]
+    assert hasattr(torch.optim.Adam, name)

@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - data.md
+  - audit.md
   - python.md
   - lightning.md
   - methods.md

@@ -245,5 +245,11 @@ class Table(MultiEnvDataModule):
             value = checksum(self._raw.index_select(0, part).nan_to_num(torch.pi), value)
         return value
 
+    def sample_cells(self, rows: int) -> dict[str, Tensor]:
+        raw = self._raw[torch.cat([part.positions for part in self._drawn(rows).values()])]
+        return {
+            column["name"]: raw[:, at] for at, column in enumerate(self.spec["inputs"]["columns"])
+        }
+
     def input_columns(self, inputs: dict[str, Any]) -> list[str]:
         return Encoder(inputs["columns"]).names

@@ -24,7 +24,7 @@ def test_loading_imports_nothing_that_the_checkpoint_names(place, saved, tcri, m
     Path("planted.py").write_text("open('imported', 'w')")
     monkeypatch.syspath_prepend(".")
     checkpoint = torch.load(saved)
-    options = checkpoint["hyper_parameters"]
+    options = checkpoint["hyper_parameters"] = checkpoint["tcri"]["arguments"]
     if place == "class":
         checkpoint["tcri"]["class"] = "planted.Thing"
     elif place == "saved backbone":

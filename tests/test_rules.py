@@ -82,7 +82,7 @@ def test_a_small_steady_gain_counts_and_luck_does_not():
     lucky = [{"a": rng.normal(4.98, 1, 400)} for _ in range(3)]
     for kind in ("mean", "worst"):
         gains = [uncertainty.gain(runs, base, kind, higher=False) for runs in (steady, lucky)]
-        assert [uncertainty.beyond_noise(gain, 2) for gain in gains] == [True, False]
+        assert [uncertainty.beyond_noise(gain, 2, 3) for gain in gains] == [True, False]
 
 
 def test_names_are_escaped_for_each_format():

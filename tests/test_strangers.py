@@ -77,7 +77,7 @@ def test_a_checkpoint_imports_nothing(place, theirs):
     saved = checkpoint["tcri"]
     if place == "frozen":
         saved["frozen"] = {"weight": torch.zeros(1)}
-        saved["spec"]["inputs"] |= {"kind": "array", "frozen_backbone": "theirs.Thing", "size": 8}
+        saved["spec"]["inputs"] |= {"kind": "images", "frozen_backbone": "theirs.Thing", "size": 8}
     else:
         saved[place] = "theirs.Thing"
     torch.save(checkpoint, "last.ckpt")

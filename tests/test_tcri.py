@@ -12,7 +12,6 @@ from tcri_lightning.algorithms.tcri.heads import VoteTable
 from tcri_lightning.algorithms.tcri.joint import Joint
 from tcri_lightning.algorithms.tcri.staged import Staged
 from tcri_lightning.errors import UserError
-from tcri_lightning.shift.evidence import balance_shifts
 from tcri_lightning.shift.separation import entangled
 
 sys.path.append(str(ROOT))
@@ -86,22 +85,12 @@ def test_a_sites_prevalence_and_label_noise_cost_no_cause():
     assert "division" not in from_csv(chains.uneven_classes(110), TCRI, 20).outcome
 
 
-@pytest.mark.parametrize(
-    ("weights", "shifts"),
-    [([(2, 0.3), (1, 0.15)], False), ([(0.3, 2), (0.15, 1)], False), ([(2, 0.3), (2, 0.9)], True)],
-)
-def test_only_a_change_in_the_ratio_of_two_scores_shifts_their_balance(weights, shifts):
-    scores, env = torch.randn(8000, 2, dtype=torch.float64), torch.arange(8000) % 2
-    logits = (scores * torch.tensor(weights)[env]).sum(1) + env
-    y = torch.bernoulli(logits.sigmoid()).long()
-    first, second = (torch.stack([-score, score], 1) for score in scores.T)
-    assert balance_shifts(outputs_of(first, y, env), second, inputs=2) == shifts
-
-
-def test_a_mixed_effect_of_a_class_is_dropped():
-    frame = chains.flipping_classes(101)
+@pytest.mark.parametrize(("seed", "side"), [(101, "columns"), (103, "directions")])
+def test_a_mixed_effect_of_a_class_is_dropped(seed, side):
+    """The first seed's rotation leaves nearly all of the effect in one column."""
+    frame = chains.flipping_classes(seed)
     model = from_csv(frame, TCRI, 200, backbone="linear")
-    assert model.outcome["division"]["of"] == "directions"
+    assert model.outcome["division"]["of"] == side
     causal = (frame.y == frame.causal).groupby(frame.env).mean().filter(like="test").min()
     assert model.scores["test"]["accuracy"]["worst"] >= causal - 0.05
 
@@ -115,11 +104,15 @@ def test_the_hour_is_no_effect_of_bike_rentals(shared):
 def test_inputs_can_be_entangled_with_a_score_that_their_sum_is_not():
     cause, error, first, second = torch.randn(4, 4000, dtype=torch.float64)
     y = cause + error
-    general = outputs_of(cause[:, None], y, torch.arange(4000) % 2)
+    design, env = torch.stack([y**0, y], 1), torch.arange(4000) % 2
+
+    def explain(inputs):
+        return entangled(cause[:, None], inputs, design, env, slack=0.05)
+
     inputs = torch.stack([y + first + cause, y + second - cause], 1)
-    assert entangled(general, inputs)
-    assert not entangled(general, inputs.sum(1, keepdim=True))
-    assert not entangled(general, torch.stack([y + first, y + second], 1))
+    assert explain(inputs)
+    assert not explain(inputs.sum(1, keepdim=True))
+    assert not explain(torch.stack([y + first, y + second], 1))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +148,11 @@ def test_the_default_backbone_finds_the_cause(case):
 
 @pytest.mark.parametrize("case", [chains.identical, chains.identical_classes, chains.uneven_sites])
 def test_no_harm_where_nothing_spurious_shifts(case):
-    erm, tcri = (from_csv(case(0, 2000), kind, 200, backbone="linear") for kind in (ERM, TCRI))
+    frame = case(0, 2000)
+    if case is chains.uneven_sites:
+        # Its offsets are random, and could be too alike to show.
+        frame.loc[frame.env == "train0", "y"] += 1
+    erm, tcri = (from_csv(frame, kind, 200, backbone="linear") for kind in (ERM, TCRI))
     metric = "nll" if case is chains.identical_classes else "mse"
     assert tcri.scores["test"][metric]["worst"] <= 1.02 * erm.scores["test"][metric]["worst"]
     assert tcri.outcome["verdict"]["predictor"] == "pooled"

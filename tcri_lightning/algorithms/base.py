@@ -13,7 +13,7 @@ from torch import Tensor
 from tcri_lightning.algorithms.chooser import AVERAGING, Chooser
 from tcri_lightning.algorithms.network import Network
 from tcri_lightning.core.batches import Batch, join
-from tcri_lightning.core.spec import Spec
+from tcri_lightning.core.spec import SAMPLE_VALUES, Spec, sample_rows
 from tcri_lightning.errors import listing, require
 from tcri_lightning.seeds import derive
 from tcri_lightning.training import internals, loaders
@@ -89,9 +89,9 @@ class Algorithm(Chooser):
         """For each environment, another one's values. Over the steps, every pair gets its turn."""
         return values.roll(1 + self.global_step % (len(values) - 1), 0)
 
-    def sample_size(self, values: int = 2**24) -> int:
+    def sample_size(self, values: int = SAMPLE_VALUES) -> int:
         """How many training rows to look at outside the training loop."""
-        return min(20_000, values // math.prod(self.data.spec["input_shape"] or [2**16]))
+        return sample_rows(self.data.spec, values)
 
     def configure_callbacks(self) -> list[Callback]:
         # These callbacks take the weights in their setup, which comes before a module's.

@@ -109,7 +109,7 @@ class Chooser(Predictor):
     def _outputs(self, values: Tensor) -> Outputs:
         assert self._validated is not None
         y, env = self._validated["y"], self._validated["env"]
-        return Outputs(values, self.task.encode(y), env, self.task)
+        return Outputs(values, self.task.encode(y), env, self.task, self._validated["groups"])
 
     def _score(self, values: Tensor) -> Scores:
         assert self._validated is not None
@@ -123,7 +123,10 @@ class Chooser(Predictor):
         """Weigh the collected validation rows, and return what to log."""
         outputs, y, env = self.take_rows()
         self.check_finite(outputs.isfinite().all())
-        self._validated = {"y": y, "env": env, "step": self.global_step}
+        groups = self.data.groups("val")
+        # A trial run validates a few batches only.
+        groups = groups if groups is not None and len(groups) == len(y) else None
+        self._validated = {"y": y, "env": env, "groups": groups, "step": self.global_step}
         now = dict(zip(self.networks(), outputs.split(self.task.outputs, 1), strict=True))
         logged = self.consider({name: self._outputs(values) for name, values in now.items()})
         name = self.choose(self._best_outputs())

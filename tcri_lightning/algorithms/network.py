@@ -44,6 +44,13 @@ class Front(nn.Module):
             self.read_only(self.mix[:, ~indicator], x, whiten)
             self.mix += indicator.diag()
 
+    def read_columns(self, kept: Tensor, x: Tensor, whiten: bool) -> None:
+        """Pass on only the inputs that a mask marks."""
+        if self.mix is None:
+            self.gain *= kept
+        else:
+            self.read_only(torch.eye(len(kept))[:, kept], x, whiten)
+
     def read_only(self, directions: Tensor, x: Tensor, whiten: bool) -> None:
         """Pass on only these directions (size, count) of the standardised inputs."""
         assert self.mix is not None

@@ -1,4 +1,4 @@
-"""`fit` and `compare` for notebooks and scripts."""
+"""`audit`, `fit` and `compare` for notebooks and scripts."""
 
 import inspect
 import tempfile
@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer, seed_everything
 from tcri_lightning import algorithms, datamodules
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.algorithms.arguments import plain
+from tcri_lightning.api.auditing import Audit, run_audit
 from tcri_lightning.api.comparing import Contest, run_comparison
 from tcri_lightning.api.config.identity import PATHS, Config
 from tcri_lightning.api.config.lightning_cli import IN_MEMORY, TcriCLI
@@ -25,6 +26,7 @@ from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import require, unknown
 from tcri_lightning.runs import load, predict
 from tcri_lightning.runs.folder import locked
+from tcri_lightning.shift.search import GUARD
 from tcri_lightning.training.threads import OneThreadIfSmall
 
 
@@ -127,6 +129,38 @@ def _described(kind: type[Any], options: Config) -> Config:
 def _data_options(data: Any, target: Any, env: Any, kind: type[Any], options: Config) -> Config:
     named = {"path": data, "target": target, "env": env}
     return {key: value for key, value in named.items() if value is not None} | _take(options, kind)
+
+
+def audit(
+    data: Source | MultiEnvDataModule,
+    target: str | list[str] | None = None,
+    env: str | None = None,
+    *,
+    source: str | type[MultiEnvDataModule] = "Table",
+    run: str | Path | None = None,
+    seed: int = 0,
+    guard: float = GUARD,
+    **options: Any,
+) -> Audit:
+    """Say what differs between the training environments, as `tcri audit` does.
+
+    Args:
+        data: A DataFrame, a path, or a DataModule that is ready.
+        target: The column to predict.
+        env: The column of environments.
+        source: What reads `data`.
+        run: A folder for `audit.json` and `report.html`. Without one, nothing is written.
+        seed: The seed of the validation split, whose rows are left out as in `fit`.
+        guard: As for `TCRI`.
+        options: Options of the data.
+    """
+    if not isinstance(data, MultiEnvDataModule):
+        kind = named_class(source, datamodules, "data source")
+        data = kind(**_data_options(data, target, env, kind, options), seed=seed)
+    assert isinstance(data, MultiEnvDataModule)
+    for name in options:
+        raise unknown("option", name, _known(type(data)))
+    return run_audit(data, guard, Path(run).expanduser() if run else None)
 
 
 def fit(

@@ -1,5 +1,6 @@
 """The methods as scikit-learn estimators."""
 
+import copy
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -88,7 +89,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             seed=seed,
         )
         kind = named_class(self.method, algorithms, "method")
-        model = kind(backbone=self.backbone, **self.method_args or {})
+        model = kind(backbone=copy.deepcopy(self.backbone), **self.method_args or {})
         model.seed = seed
         options = {"max_steps": self.max_steps, "enable_progress_bar": False}
         trainer = new_trainer(options | (self.trainer_args or {}), None, [OneThreadIfSmall(data)])

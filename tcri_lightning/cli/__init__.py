@@ -11,6 +11,7 @@ from pathlib import Path
 from tcri_lightning.errors import UserError, unknown
 
 COMMANDS = {
+    "audit": "Show what differs between the training environments, without training.",
     "fit": "Train a model, or resume an interrupted run.",
     "validate": "Score a trained model on the training environments' validation rows.",
     "test": "Score a trained model on the held-out environments.",
@@ -64,7 +65,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    trains = command in ("fit", "compare")
+    trains = command in ("audit", "fit", "compare")
     if (trains or _may_name_code(arguments)) and str(Path.cwd()) not in sys.path:
         # Last, so that --model my_module.MyMethod is found here and nothing is shadowed.
         sys.path.append(str(Path.cwd()))

@@ -5,18 +5,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tcri_lightning.core import sites
 from tcri_lightning.core.tasks import Task
-from tcri_lightning.functional import Gap
+from tcri_lightning.functional import Gap, residuals, target_design
 from tcri_lightning.functional.outliers import usual_rows
 
 
 class Outputs(NamedTuple):
-    """Outputs of shape (rows, outputs), with the encoded targets and each row's environment."""
+    """Outputs of shape (rows, outputs), with the encoded targets and each row's environment.
+
+    Attributes:
+        cluster: Rows with the same number are not independent.
+    """
 
     values: Tensor
     y: Tensor
     env: Tensor
     task: Task
+    cluster: Tensor | None = None
 
     @property
     def envs(self) -> int:
@@ -29,7 +35,8 @@ class Outputs(NamedTuple):
 
     def subset(self, rows: Tensor) -> "Outputs":
         """The rows that a mask marks."""
-        return Outputs(self.values[rows], self.y[rows], self.env[rows], self.task)
+        cluster = None if self.cluster is None else self.cluster[rows]
+        return Outputs(self.values[rows], self.y[rows], self.env[rows], self.task, cluster)
 
     def usual(self) -> Tensor:
         """The rows that may judge a model: those of a known class, and without a stray error.
@@ -44,5 +51,30 @@ class Outputs(NamedTuple):
         return torch.cat([self.task.risks(self.values[None, m], self.y[None, m]) for m in members])
 
     def gap(self, mean_only: bool = False) -> Gap:
-        """The invariance gap. `values` may have a third dimension of predictors."""
-        return self.task.gap(self.values, self.y, self.env, self.envs, mean_only)
+        """The invariance gap. `values` may have a third dimension of predictors.
+
+        Its chi-squared noise level assumes independent rows with even noise, in large sites. So a
+        gap counts as beyond noise only if a test that assumes none of that agrees.
+        """
+        gap = self.task.gap(self.values, self.y, self.env, self.envs, mean_only)
+        if gap.within_noise or self._errors_differ(mean_only):
+            return gap
+        return gap._replace(noise=gap.value.detach())
+
+    @torch.no_grad()
+    def _errors_differ(self, mean_only: bool) -> bool:
+        """Whether sites differ in the level, the slope or the size of a shared head's errors."""
+        each = self.values.double().reshape(*self.values.shape[:2], -1).unbind(-1)
+        fits = torch.stack(
+            [self.task.decode(values).reshape(len(values), -1) for values in each], -1
+        )
+        fits = (fits - fits.mean(0)) / fits.std(0).clamp_min(1e-12)
+        errors = residuals(self.task.as_outputs(self.y), fits.flatten(1))
+        if len(each) > 1:
+            fits = torch.cat([fits, fits.diff(dim=-1)], -1)
+        signs = [errors, (errors[..., None] * fits).flatten(1)]
+        if self.task.regression and not mean_only:
+            # Noise may well grow with the prediction, and sites differ in their predictions.
+            signs.append(residuals(errors.abs(), target_design(fits[:, 0, 0], curved=True)))
+        values = torch.cat(signs, 1)
+        return bool(sites.differences(values, self.env, self.cluster, values.shape[1]).max() > 1)

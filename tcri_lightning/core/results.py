@@ -52,10 +52,13 @@ class Verdict:
 
     environments_differ: bool
     separated: bool
-    invariant: bool
+    invariant: bool | None
     predictor: str
     shift: Figure
     dependence: Figure
     gap: Figure
     summary: list[str]
+    dropped: list[str] = field(default_factory=list)
+    cost: float | None = None
+    smallest_shift: float | None = None
     reliance: dict[str, dict[str, float]] = field(default_factory=dict)

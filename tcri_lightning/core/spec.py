@@ -1,5 +1,6 @@
 """What algorithms and data know of each other."""
 
+import math
 from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
 from torch import Tensor
@@ -12,6 +13,8 @@ FORMAT = 2
 MISSING = ("?", "NA", "N/A", "n/a", "#N/A", "#NA", "NaN", "nan", "NULL", "null", "<NA>")
 """The words that stand for no value, in any case, unless the user lists others."""
 FORMULA_ERRORS = ("#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+
+SAMPLE_VALUES = 2**24
 
 Label = str | int | float | bool
 Split = Literal["train", "val", "test"]
@@ -48,6 +51,11 @@ class Spec(TargetSpec):
     """Identifies the rows of the training environments."""
 
 
+def sample_rows(spec: Spec, values: int = SAMPLE_VALUES) -> int:
+    """How many training rows a search looks at, if they may hold so many input values."""
+    return min(20_000, values // math.prod(spec["input_shape"] or [2**16]))
+
+
 class EnvData(Protocol):
     """The part of `MultiEnvDataModule` that an algorithm may use."""
 
@@ -74,3 +82,7 @@ class EnvData(Protocol):
     def pages(self, split: Split) -> DataLoader[EnvBatch]: ...
 
     def train_sample(self, rows: int) -> EnvBatch: ...
+
+    def sample_groups(self, rows: int) -> Tensor | None: ...
+
+    def groups(self, split: Split) -> Tensor | None: ...

@@ -257,17 +257,39 @@ class MultiEnvDataModule(LightningDataModule):
         """The number of training rows in all environments."""
         return sum(map(len, self.rows("train").values()))
 
-    def train_sample(self, rows: int) -> EnvBatch:
-        """About this many training rows at most, shared equally, and the same on every call."""
+    def _drawn(self, rows: int) -> dict[str, Rows]:
         envs = self.rows("train")
         generator = torch.Generator().manual_seed(derive(self.seed, "sample"))
         share = max(rows // len(envs), 8)
-        drawn = {
+        return {
             name: env.subset(torch.randperm(len(env), generator=generator)[:share])
             for name, env in envs.items()
         }
+
+    def sample_groups(self, rows: int) -> Tensor | None:
+        """The group of each row of `train_sample`, if rows have groups."""
+        return _groups(self._drawn(rows))
+
+    def groups(self, split: Split) -> Tensor | None:
+        """The group of each of a split's rows, ordered as the devices' `pages` are gathered."""
+        groups = _groups(self.rows(split))
+        if groups is None:
+            return None
+        page = torch.arange(len(groups)) // self._page_size()
+        return groups[(page % self._placement()[1]).argsort(stable=True)]
+
+    def sample_cells(self, rows: int) -> dict[str, Tensor]:
+        """The rows of `train_sample` in the user's own units, with NaN for gaps, by column.
+
+        Empty if the inputs are those values already.
+        """
+        return {}
+
+    def train_sample(self, rows: int) -> EnvBatch:
+        """About this many training rows at most, shared equally, and the same on every call."""
+        drawn = self._drawn(rows)
         if self.spec["input_shape"]:
-            return Pages(drawn, share * len(envs))[0]
+            return Pages(drawn, sum(map(len, drawn.values())))[0]
         pages = Pages(drawn, self.batch_size)
         x, y, env = zip(*(pages[at] for at in range(len(pages))), strict=True)
         parts = Parts(part for page in x for part in (page if isinstance(page, Parts) else [page]))
@@ -340,10 +362,12 @@ class MultiEnvDataModule(LightningDataModule):
 
     def pages(self, split: Split) -> DataLoader[EnvBatch]:
         """A split's rows in order, in batches that mix environments."""
-        shape = self.spec["input_shape"]
-        size = min(8192, max(SMALL_BATCH, 2**20 // math.prod(shape))) if shape else self.batch_size
-        pages = Pages(self.rows(split), size, *self._placement())
+        pages = Pages(self.rows(split), self._page_size(), *self._placement())
         return self._loader(pages, Counter(len(pages)))
+
+    def _page_size(self) -> int:
+        shape = self.spec["input_shape"]
+        return min(8192, max(SMALL_BATCH, 2**20 // math.prod(shape))) if shape else self.batch_size
 
     def _placement(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
@@ -359,6 +383,11 @@ class MultiEnvDataModule(LightningDataModule):
             worker_init_fn=_ignore_ctrl_c,
             generator=torch.Generator().manual_seed(self.seed),
         )
+
+
+def _groups(envs: dict[str, Rows]) -> Tensor | None:
+    groups = [rows.groups for rows in envs.values() if rows.groups is not None]
+    return torch.cat(groups) if len(groups) == len(envs) > 0 else None
 
 
 def _environment(wanted: object, names: list[str]) -> str:

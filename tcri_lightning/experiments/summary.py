@@ -16,7 +16,10 @@ def _rows(trials: list[Trial], split: str) -> dict[str, Any]:
     for trial in trials:
         rows = trial.rows()
         for index, env in enumerate(trial.errors(split)):
-            found[env] = rows["scores"][rows["scores_env"] == index].astype(float)
+            own = rows["scores_env"] == index
+            found[env] = rows["scores"][own].astype(float)
+            if "scores_groups" in rows:
+                found[env] = uncertainty.by_group(found[env], rows["scores_groups"][own])
     return found
 
 
@@ -79,7 +82,7 @@ def summarize(search: Search) -> dict[str, Any]:
                 "worst": uncertainty.gain(own, erm, "worst", higher),
             }
             count = 2 * (len(runs) - 1)
-            beats = [kind for kind, gain in gains.items() if uncertainty.beyond_noise(gain, count)]
+            beats = [k for k, g in gains.items() if uncertainty.beyond_noise(g, count, len(seeds))]
             methods[name] |= {"gain_over_erm": gains, "beats_erm": beats}
     conclusion = _conclusion(methods, split)
     if search.seeds == 1 and split == "test":

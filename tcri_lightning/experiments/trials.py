@@ -80,7 +80,8 @@ class Trial:
         """Its outputs on the validation rows."""
         rows = self.rows()
         values, y, env = (torch.from_numpy(rows[key]) for key in ("x", "y", "env"))
-        return Outputs(values, y, env, task_like(values, y))
+        groups = torch.from_numpy(rows["groups"]) if "groups" in rows else None
+        return Outputs(values, y, env, task_like(values, y), groups)
 
     @cached_property
     def metric(self) -> tuple[str, bool]:

@@ -1,11 +1,11 @@
 """Scores with their standard errors over seeds and over rows."""
 
 import math
-from statistics import NormalDist
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
 Runs = list[dict[str, NDArray[Any]]]
 """For each seed, each environment's scores row by row."""
@@ -32,6 +32,13 @@ def _estimate(values: list[float], row_variances: list[float]) -> Estimate:
 def _variance(rows: NDArray[Any]) -> float:
     """Of the mean of these rows."""
     return float(np.var(rows)) / max(1, len(rows) - 1)
+
+
+def by_group(rows: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
+    """An independent value for each group, with the rows' mean and that mean's true variance."""
+    member = np.unique(groups, return_inverse=True)[1]
+    sums = np.bincount(member, rows - rows.mean())
+    return np.asarray(rows.mean() + sums * len(sums) / len(rows))
 
 
 def _worst(run: dict[str, NDArray[Any]], higher: bool) -> str:
@@ -69,6 +76,11 @@ def gain(runs: Runs, baseline: Runs, kind: Literal["mean", "worst"], higher: boo
     return _estimate(values, variances)
 
 
-def beyond_noise(found: Estimate, comparisons: int) -> bool:
-    """Whether a gain would arise by chance less than once in 40 times, over all comparisons."""
-    return found["value"] > NormalDist().inv_cdf(1 - 0.025 / comparisons) * found["error"]
+def beyond_noise(found: Estimate, comparisons: int, seeds: int) -> bool:
+    """Whether a gain would arise by chance less than once in 40 times, over all comparisons.
+
+    A spread over few seeds is itself uncertain, so its part gets Student's quantile.
+    """
+    rate = 0.025 / comparisons
+    over_seeds = stats.t.isf(rate, seeds - 1) * found["seeds"] if found["seeds"] else 0.0
+    return found["value"] > math.hypot(over_seeds, stats.norm.isf(rate) * found["rows"])

@@ -37,8 +37,11 @@ def write_record(model: Algorithm, data: MultiEnvDataModule, folder: RunFolder) 
         record[split] = score(outputs, y, env, task, data.env_names(split), model.own_metrics)
     arrays = {"scores": task.row_scores(outputs, y), "scores_env": env.short()}
     outputs, y, env = found["val"]
-    val = Outputs(outputs, task.encode(y), env, task)
+    val = Outputs(outputs, task.encode(y), env, task, data.groups("val"))
     arrays |= {"x": val.values, "y": val.y, "env": val.env}
+    for key, split in (("groups", "val"), ("scores_groups", splits[-1])):
+        if (groups := data.groups(split)) is not None:
+            arrays[key] = groups
     if val.envs > 1:
         gap = val.subset(val.usual()).gap()
         record["gap"] = {name: float(value) for name, value in gap._asdict().items()}

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.core.outputs import Outputs
-from tcri_lightning.functional import Gap, chi_squared_limit
+from tcri_lightning.functional import Gap
 from tcri_lightning.functional.directions import centre_within
 
 MIN_SHARE = 0.1
 TOLERANCE = 0.2
 MIN_COMPLETENESS = 0.8
-BISECTIONS = 10
 
 
 class Evidence(NamedTuple):
@@ -53,30 +52,6 @@ def weigh(branch: Outputs, pooled: Tensor) -> Evidence:
     return Evidence(branch.gap(mean_only=True), both.gap(mean_only=True))
 
 
-def balance_shifts(branch: Outputs, other: Tensor, inputs: int) -> bool:
-    """Whether environments want different blends of two predictors, beyond sampling noise.
-
-    Each environment gets its own head, so a difference in prevalence or in label noise is no shift
-    here. A difference in how reliable an effect is, is one. The predictors' directions were chosen
-    among `inputs` for shifting, which widens the noise.
-    """
-    envs, pair = branch.envs, torch.stack([branch.values, other], -1)
-    pair = pair / pair.std(0).mean(0)
-
-    def saved(scores: Tensor) -> float:
-        gap = branch.of(scores).gap()
-        return float(gap.value + gap.information)
-
-    def blend(share: float) -> float:
-        return saved(pair[..., 0].lerp(pair[..., 1], share))
-
-    share = 0.5
-    for halvings in range(2, 2 + BISECTIONS):
-        share += 2**-halvings if blend(share + 1e-3) > blend(share - 1e-3) else -(2**-halvings)
-    statistic = 2 * len(pair) * (saved(pair) - blend(share))
-    return statistic > chi_squared_limit((inputs - 1) * (envs - 1))
-
-
 def fits_a_chain(branch: Outputs, other: Tensor, pooled: Tensor) -> bool:
     """Whether two branches that were trained to look separated and invariant are so for a reason.
 
@@ -84,7 +59,7 @@ def fits_a_chain(branch: Outputs, other: Tensor, pooled: Tensor) -> bool:
     what the pooled predictor knows. And in regression the shift must be more than an offset of
     each environment's target, which some mixture of causes cancels by chance.
     """
-    outputs, y, env, task = branch
+    outputs, y, env, task, _ = branch
     together = weigh(branch, other).both.information
     if together < MIN_COMPLETENESS * weigh(branch, pooled).both.information:
         return False
@@ -92,4 +67,4 @@ def fits_a_chain(branch: Outputs, other: Tensor, pooled: Tensor) -> bool:
         return True
     parts = outputs, pooled, task.as_outputs(y)
     outputs, pooled, centred = (centre_within(part, env) for part in parts)
-    return weigh(Outputs(outputs, centred.view(y.shape), env, task), pooled).favours_branch
+    return weigh(branch._replace(values=outputs, y=centred.view(y.shape)), pooled).favours_branch

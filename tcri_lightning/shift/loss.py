@@ -100,11 +100,15 @@ class TCRILoss(nn.Module):
         if done < 1:
             if self.training and done >= 2 / 3:
                 with torch.no_grad():
-                    self.lead += a.gap().value - b.gap().value
+                    self.lead += _gap(a) - _gap(b)
             return loss + a.risks().mean() + b.risks().mean()
         general, specific = self.pick((a, b), (b, a))
-        gap = self.invariance_weight * min(1, 3 * (done - 1)) * general.gap().value.to(loss.dtype)
+        gap = self.invariance_weight * min(1, 3 * (done - 1)) * _gap(general).to(loss.dtype)
         return loss + gap + general.risks().mean() + self.specific_weight * specific.risks().mean()
+
+
+def _gap(rows: Outputs) -> Tensor:
+    return rows.task.gap(rows.values, rows.y, rows.env, rows.envs, mean_only=False).value
 
 
 def _outputs(values: Tensor, y: Tensor, env: Tensor) -> Outputs:

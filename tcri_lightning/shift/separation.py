@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tcri_lightning import functional as F
+from tcri_lightning.core import sites
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import Task
 
@@ -27,23 +28,40 @@ def _members(env: Tensor) -> list[Tensor]:
 
 def measure_separation(general: Outputs, specific: Tensor) -> tuple[float, float]:
     """`correlation` averaged over rows of uneven environments, and its sampling noise."""
-    outputs, y, env, task = general
+    outputs, y, env, task, cluster = general
     members = _members(env)
-    total = sum(float(correlation(outputs[m], specific[m], y[m], task) * m.sum()) for m in members)
-    return total / len(y), F.chi_squared_limit(len(members)) / len(y)
-
-
-def entangled(general: Outputs, inputs: Tensor) -> bool:
-    """Whether some inputs explain a predictor's score, given the target, as no effects would.
-
-    Among many divisions of correlated causes, two scores are uncorrelated by chance in some. One
-    score is hardly ever uncorrelated with every input of the other side.
-    """
-    outputs, y, env, task = general
-    members, explained = _members(env), 0.0
+    total = measured = even = 0.0
     for m in members:
-        design = task.design(y[m], curved=True).to(inputs)
-        score = F.residuals(task.target_score(outputs[m], y[m]), design)
-        left = F.residuals(score, torch.cat([design, inputs[m] - inputs[m].mean(0)], 1))
-        explained += float((1 - left.square().sum() / score.square().sum()) * m.sum())
-    return explained > F.chi_squared_limit(len(members) * inputs.shape[1]) + ENTANGLED * len(y)
+        total += float(correlation(outputs[m], specific[m], y[m], task) * m.sum())
+        design = task.design(y[m], curved=True)
+        a, b = (
+            F.residuals(task.target_score(v[m], y[m]), design)[:, 0] for v in (outputs, specific)
+        )
+        products = a * b / (a.std() * b.std()).clamp_min(1e-12)
+        own = None if cluster is None else cluster[m]
+        measured += float(sites.clustered_squares(products - products.mean(), env[m] * 0, own))
+        even += len(products)
+    # Clusters and uneven noise make a correlation vary more than that of independent rows.
+    inflation = max(1.0, measured / max(1.0, even))
+    return total / len(y), inflation * float(sites.limit(len(members))) / len(y)
+
+
+def entangled(kept: Tensor, dropped: Tensor, design: Tensor, env: Tensor, slack: float) -> bool:
+    """Whether some inputs explain any of some others, given the target, as no effects of it would.
+
+    Args:
+        kept: The values to be explained, (rows, count).
+        dropped: The inputs that might explain them.
+        design: The target's columns. Each site has its own relation to them.
+        env: Each row's site.
+        slack: The share that may be explained beyond sampling noise.
+    """
+    members = _members(env) or [env >= 0]
+    explained = torch.zeros(kept.shape[1]).double()
+    for m in members:
+        own = F.residuals(kept[m], design[m])
+        left = F.residuals(own, torch.cat([design[m], dropped[m] - dropped[m].mean(0)], 1))
+        share = (own.square().sum(0) - left.square().sum(0)) / own.square().sum(0).clamp_min(1e-6)
+        explained += share * max(0, int(m.sum()) - design.shape[1])
+    chance = sites.limit(len(members) * dropped.shape[1], tests=kept.shape[1])
+    return bool(explained.max() > chance + slack * len(env))

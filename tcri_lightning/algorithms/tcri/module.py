@@ -63,6 +63,8 @@ class TCRI(Algorithm):
         choose: Orient the branches by their invariance gaps, and predict with an unpenalised
             network unless the general branch is shown to be safer.
         share_trunk: Put both branches on one backbone, each with a layer of its own.
+        guard: How many times the training sites' differences a new site's may be. By default 5.
+            The larger it is, the more accuracy on known sites is given up to drop what shifts.
     """
 
     min_envs = 2
@@ -85,6 +87,7 @@ class TCRI(Algorithm):
         stage_steps: int | None = None,
         choose: bool | None = None,
         share_trunk: bool = False,
+        guard: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -98,6 +101,8 @@ class TCRI(Algorithm):
         self.recipe, self.share_trunk = recipe, share_trunk
         self.verdict: Verdict | None = None
         self.division: dict[str, Any] | None = None
+        self.search: dict[str, Any] | None = None
+        """What the search among flat inputs found, if it ran."""
         self._passes: dict[str, Envs] = {}
         self._training = "general"
 
@@ -125,6 +130,7 @@ class TCRI(Algorithm):
             "division": self.division,
             "settings": self.built and asdict(self.settings),
         }
+        own["search"] = self.search
         own["verdict"] = self.verdict and asdict(self.verdict)
         return {key: value for key, value in own.items() if value} | super().outcome
 
@@ -134,6 +140,7 @@ class TCRI(Algorithm):
         if self.built and settings.schedule != self.settings.schedule:
             del self.spec  # The networks are arranged otherwise, and must be built again.
         self.settings, self.division = settings, outcome.get("division")
+        self.search = outcome.get("search")
         self.verdict = Verdict(**outcome["verdict"]) if "verdict" in outcome else None
 
     def forget_choice(self) -> None:
@@ -175,11 +182,13 @@ class TCRI(Algorithm):
     def _plan(self, sample: EnvBatch) -> None:
         """Settle the schedule, and divide the inputs if it is `split`."""
         name = "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
-        self.division = Split(self).divide(sample) if name in (None, "split") else None
+        found = Split(self).search(sample) if name in (None, "split") else None
+        self.search = found.figures() if found else None
+        self.division = Split(self).divide(found, sample.x) if found and found.divides else None
         require(
             self.division or name != "split",
-            "No division of the inputs is both separated and invariant, so schedule split cannot "
-            "be used. Leave schedule unset.",
+            "No inputs were found whose removal ends a shift between sites, so schedule split "
+            "cannot be used. Leave schedule unset.",
         )
         name = "split" if self.division else name or ("staged" if self.task.classes else "joint")
         steps = self.data.steps
@@ -303,7 +312,11 @@ class TCRI(Algorithm):
         return logged
 
     def choose(self, rows: dict[str, Outputs]) -> str:
-        return "general" if self.rival is None else self.schedule.choose(_usual(rows), self.orients)
+        if self.rival is None:
+            return "general"
+        if self.search and not (self.search["differ"] or self.division):
+            return "pooled"
+        return self.schedule.choose(_usual(rows), self.orients)
 
     def conclude(self, name: str, rows: dict[str, Outputs]) -> None:
         # Whichever branch was chosen is the general one from here on.
@@ -315,7 +328,7 @@ class TCRI(Algorithm):
         usual = _usual({role: rows[source] for role, source in roles.items()})
         predictor = "pooled" if name == "pooled" else "general"
         signal = self.signal(usual["specific"].values)
-        found = find_verdict(usual, predictor, self.best[name], signal, self.division)
+        found = find_verdict(usual, predictor, self.best[name], signal, self.search)
         columns, relied = self.spec["columns"], {}
         # Shuffling every column is too slow for each checkpoint along the way.
         wanted = self._finished and 0 < len(set(columns)) <= MAX_COLUMNS

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, cast, get_args
 
 from tcri_lightning.errors import require, unknown
+from tcri_lightning.shift.search import GUARD
 
 Recipe = Literal["robust", "paper2021", "paper2024"]
 ScheduleName = Literal["split", "joint", "staged"]
@@ -24,6 +25,7 @@ class Settings:
     warmup: float = 0.3
     stage_steps: int = 0
     choose: bool = False
+    guard: float = GUARD
 
     def ramps(self, step: int, steps: int) -> tuple[float, float]:
         """The shares of `penalty_weight` and `invariance_weight` in force at a step."""

@@ -4,14 +4,14 @@ import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tcri_lightning.algorithms.network import Front, Network
 from tcri_lightning.algorithms.tcri.schedule import Schedule
-from tcri_lightning.algorithms.tcri.verdict import figures
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.outputs import Outputs
-from tcri_lightning.shift.search import find_division
+from tcri_lightning.shift.search import GUARD, Finding, find_shift, members
+from tcri_lightning.shift.subsets import Evidence
 
 
 class Split(Schedule):
@@ -20,27 +20,43 @@ class Split(Schedule):
     name = "split"
     rival_name = "linear"
 
-    def divide(self, sample: EnvBatch) -> dict[str, Any] | None:
-        """Give each branch its side of the inputs, if a division is found, and describe it."""
-        model, curved = self.model, not self.model.family.linear
+    def search(self, sample: EnvBatch) -> Finding | None:
+        """Look for what shifts, if the inputs are flat and standardised."""
+        model, front = self.model, self.model.network.front
+        if not isinstance(front, Front):
+            return None
+        x, y, groups = (
+            front.standardize(sample.x),
+            model.task.encode(sample.y),
+            model.data.sample_groups(model.sample_size()),
+        )
+        rows = Evidence(x, y, sample.env, groups, model.task, model.spec["columns"])
+        return find_shift(rows, not model.family.linear, model.given.get("guard", GUARD))
+
+    def divide(self, found: Finding, x: Tensor) -> dict[str, Any]:
+        """Give each branch its side of the inputs, and describe the division."""
+        model, shift = self.model, {"value": found.shift, "noise": found.floor}
         front, other = model.network.front, model.specific.front
-        if not isinstance(front, Front) or not isinstance(other, Front) or front.mix is None:
-            return None
-        rows = EnvBatch(front.standardize(sample.x), model.task.encode(sample.y), sample.env)
-        division = find_division(rows, model.task, model.spec["columns"], curved)
-        if division is None:
-            return None
-        front.read_only(division.general, sample.x, whiten=division.mixed or not curved)
-        other.read_only(division.specific, sample.x, whiten=division.mixed or not curved)
-        return {
-            "of": "directions" if division.mixed else "columns",
-            "general": division.general.shape[1],
-            "specific": division.specific.shape[1],
-            "shift": figures(division.evidence.both),
-        }
+        assert isinstance(front, Front) and isinstance(other, Front)
+        if found.general is not None and found.specific is not None:
+            front.read_only(found.general, x, whiten=True)
+            other.read_only(found.specific, x, whiten=True)
+            sides = {"general": found.general.shape[1], "specific": found.specific.shape[1]}
+            return {"of": "directions", **sides, "shift": shift}
+        columns, kept = (
+            members(model.spec["columns"], x.shape[1]),
+            torch.ones(x.shape[1], dtype=torch.bool),
+        )
+        kept[[at for name in found.dropped for at in columns[name]]] = False
+        front.read_columns(kept, x, whiten=model.family.linear)
+        other.read_columns(~kept, x, whiten=model.family.linear)
+        sides = {"general": int(kept.sum()), "specific": int((~kept).sum())}
+        return {"of": "columns", **sides, "shift": shift}
 
     def defaults(self, steps: int) -> dict[str, Any]:
-        return {"warmup": 0.0}
+        # Where a dropped sensor also reads the causes, the penalty would bend the general branch.
+        separated = self.model.search is None or self.model.search["separated"]
+        return {"warmup": 0.0, "penalty_weight": 1.0 if separated else 0.0}
 
     def arrange(self, twin: Network) -> Network | None:
         model, general = self.model, self.model.network

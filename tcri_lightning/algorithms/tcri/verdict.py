@@ -1,13 +1,16 @@
 """What the training environments say about a finished TCRI run."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms.network import apply_in_batches
+from tcri_lightning.core import sites
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Figure, Verdict
+from tcri_lightning.errors import listing
 from tcri_lightning.functional import Gap
 from tcri_lightning.shift.evidence import weigh
 from tcri_lightning.shift.separation import SEPARATED, measure_separation
@@ -27,7 +30,7 @@ def find_verdict(
     predictor: str,
     kept: Snapshot,
     signal: Tensor,
-    division: dict[str, Any] | None,
+    search: dict[str, Any] | None,
 ) -> Verdict:
     """Three answers, the figures behind them, and the same in plain words.
 
@@ -36,36 +39,78 @@ def find_verdict(
         predictor: The one that predicts: general or pooled.
         kept: Its step.
         signal: The specific branch's signal.
-        division: What `divide` found, if anything. It measured the shift on more rows.
+        search: The figures of the search among flat inputs, if it ran. It saw more rows.
     """
     assert kept["gap"] is not None and kept["noise"] is not None
-    separation = measure_separation(rows["general"], signal)
-    rival = rows.get("pooled", rows["specific"]).values
-    shift = division["shift"] if division else figures(weigh(rows["general"], rival).both)
-    differ = shift["value"] > shift["noise"]
-    separated = separation[0] <= separation[1] + SEPARATED
-    invariant = kept["gap"] <= kept["noise"]
+    gap = Figure(value=kept["gap"], noise=kept["noise"])
+    shared, noise = measure_separation(rows["general"], signal)
+    separated = shared <= noise + SEPARATED
+    if search:
+        shift, differ, smallest = search["shift"], search["differ"], search["smallest_shift"]
+    else:
+        shift = figures(weigh(rows["general"], rows.get("pooled", rows["specific"]).values).both)
+        differ, smallest = shift["value"] > shift["noise"], math.expm1(2 * shift["noise"])
+    divided = search if search and (search["dropped"] or search["mixed"]) else None
+    invariant, said = _invariance(rows[predictor], gap, predictor == "pooled", differ)
     words = [
         "The training environments differ in how the inputs relate to the target."
         if differ
-        else "The training environments do not differ enough to tell a cause from an effect.",
+        else "The training environments do not differ enough to tell a cause from an effect. A "
+        f"shift that adds less than {smallest:.1%} to their error could not have been seen.",
         "The branches separated: given the target, they are nearly uncorrelated."
         if separated
         else "The branches did not separate: given the target, they are still correlated.",
-        "The general branch predicts."
-        if predictor == "general"
-        else "No branch was shown to be safer, so a network that reads everything predicts, as "
-        "in ERM. It may lean on a spurious feature.",
-        "The predictor is invariant across the training environments, within sampling noise."
-        if invariant
-        else "The predictor is not invariant: the environments differ in a way that it does not "
-        "explain, such as prevalence or noise. Expect its error to change in a new one.",
+        _predicting(predictor, divided),
+        said,
     ]
-    if invariant and kept["noise"] > WEAK_CHECK:
-        words.append(f"With only {len(signal):,} validation rows, a real shift could go unnoticed.")
-    dependence = Figure(value=separation[0], noise=separation[1])
-    gap = Figure(value=kept["gap"], noise=kept["noise"])
-    return Verdict(differ, separated, invariant, predictor, shift, dependence, gap, words)
+    return Verdict(
+        environments_differ=differ,
+        separated=separated,
+        invariant=invariant,
+        predictor=predictor,
+        shift=shift,
+        dependence=Figure(value=shared, noise=noise),
+        gap=gap,
+        summary=words,
+        dropped=divided["dropped"] if divided else [],
+        cost=divided["cost"] if divided else None,
+        smallest_shift=smallest,
+    )
+
+
+def _predicting(predictor: str, divided: dict[str, Any] | None) -> str:
+    if predictor == "pooled":
+        return (
+            "No branch was shown to be safer, so a network that reads everything predicts, as in "
+            "ERM. It may lean on a spurious feature."
+        )
+    if divided is None:
+        return "The general branch predicts."
+    left_out = listing(divided["dropped"], 20) or "a mixture of columns that shifts"
+    return (
+        f"The general branch predicts, without {left_out}. On known sites, that adds about "
+        f"{divided['cost']:.0%} to the squared error."
+    )
+
+
+def _invariance(
+    rows: Outputs, gap: Figure, reads_all: bool, differ: bool
+) -> tuple[bool | None, str]:
+    """Whether a predictor is invariant, or None if the rows cannot tell, and the reason."""
+    if gap["value"] > gap["noise"]:
+        return False, (
+            "The predictor is not invariant: the environments differ in a way that it does not "
+            "explain, such as prevalence or noise. Expect its error to change in a new one."
+        )
+    unknown = "Whether the predictor is invariant is unknown:"
+    if 2 * len(rows.y) * rows.gap().information < sites.limit(rows.task.outputs):
+        return None, f"{unknown} it does no better than chance, and so passes any such test."
+    if gap["noise"] > WEAK_CHECK:
+        return None, f"{unknown} {len(rows.y):,} validation rows are too few to show a real shift."
+    losses = rows.task.losses(rows.values, rows.y)[:, None]
+    if reads_all and (differ or sites.differences(losses, rows.env, rows.cluster) > 1):
+        return None, f"{unknown} it reads all inputs, and their use differs between sites."
+    return True, "The predictor is invariant across the training environments, within noise."
 
 
 def reliance(network: nn.Module, x: Tensor, columns: list[str]) -> dict[str, float]:

@@ -1,0 +1,47 @@
+"""The one test behind every "differs between sites": do some values' means differ by site?
+
+Each site's sum is set against the squares of its own clusters' sums. That allows for rows that
+belong together, for small sites, and for noise that is heavy-tailed or uneven.
+"""
+
+import torch
+from scipy.stats import chi2
+from torch import Tensor
+
+FALSE_ALARMS = 1e-3
+
+
+def by_site(values: Tensor, env: Tensor) -> Tensor:
+    """The sum of each site's rows."""
+    return values.new_zeros(int(env.max()) + 1, *values.shape[1:]).index_add(0, env, values)
+
+
+def clustered_squares(values: Tensor, env: Tensor, cluster: Tensor | None) -> Tensor:
+    """The variance of each site's sum of values whose mean is zero."""
+    if cluster is None:
+        return by_site(values.square(), env)
+    _, member = torch.stack([env, cluster], 1).unique(dim=0, return_inverse=True)
+    home = env.new_zeros(int(member.max()) + 1).scatter(0, member, env)
+    return by_site(by_site(values, member).square(), home)
+
+
+def heterogeneity(sums: Tensor, sizes: Tensor, noise: Tensor, dim: int = 0) -> Tensor:
+    """Cochran's Q: how far sites' sums are from any common multiple of their sizes."""
+    noise = noise + 1e-12 * noise.amax(dim, keepdim=True) + 1e-30
+    precision = (sizes.square() / noise).sum(dim, keepdim=True).clamp_min(1e-30)
+    common = (sums * sizes / noise).sum(dim, keepdim=True) / precision
+    return ((sums - common * sizes).square() / noise).sum(dim)
+
+
+def limit(freedom: Tensor | int, tests: Tensor | int = 1) -> Tensor:
+    """What the largest of some chi-squared statistics exceeds at the rate `FALSE_ALARMS`."""
+    degrees, count = (torch.as_tensor(value).clamp_min(1).numpy() for value in (freedom, tests))
+    return torch.as_tensor(chi2.isf(FALSE_ALARMS / count, degrees))
+
+
+def differences(values: Tensor, env: Tensor, cluster: Tensor | None, tests: int = 1) -> Tensor:
+    """For each column, its statistic over the level that noise reaches in `tests` tries."""
+    centred, counts = values - values.mean(0), env.bincount().double()[:, None]
+    # A site whose values are all alike, as rare ones often are, could still have had others.
+    noise = torch.maximum(clustered_squares(centred, env, cluster), counts * centred.var(0))
+    return heterogeneity(by_site(centred, env), counts, noise) / limit(len(counts) - 1, tests)

@@ -47,7 +47,9 @@ def effect_weight(seed: int, linear: bool) -> float:
     """The slope of the picked predictor on the effect. ERM's is 0.23."""
     lightning.seed_everything(seed, verbose=False)
     model, data = HandWritten(linear), CausalChain(test_count=2)
-    new_trainer({"max_steps": 1000, "enable_progress_bar": False}, None, []).fit(model, data)
+    trainer = new_trainer({"max_steps": 1000, "enable_progress_bar": False}, None, [])
+    data.trainer = trainer
+    trainer.fit(model, data.train_dataloader())
     x = data.train_sample(4000).x
     with torch.no_grad():
         predictions = model.loss.pick(model.first, model.second)(x)

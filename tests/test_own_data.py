@@ -68,6 +68,13 @@ def test_dicts_and_uneven_sequences(form, key):
     assert torch.allclose(found, torch.cat(trainer().predict(model, data)), atol=1e-5)
 
 
+def test_a_samples_number_is_no_input():
+    rows = [{"image": torch.randn(3), "number": at, "label": at % 2} for at in range(40)]
+    model, loader = ERM(), DataLoader(rows, 8)
+    trainer(5).fit(model, {"a": loader})
+    assert torch.cat(trainer().predict(model, loader)).shape == (40, 2)
+
+
 def test_a_sample_without_a_target_is_named():
     with pytest.raises(UserError, match="has the keys a, b"):
         FromDatasets({"a": [{"a": 1.0, "b": 2.0}] * 9}).describe()

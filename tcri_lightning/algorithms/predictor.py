@@ -61,6 +61,8 @@ class Predictor(LightningModule):
     family: Backbone
     network: Network
     feature_width: int
+    sample: EnvBatch | None
+    """While networks are built for training, some training rows."""
 
     def __init__(
         self,
@@ -152,19 +154,19 @@ class Predictor(LightningModule):
         if chosen is None:
             chosen = saved.get("backbone") or default_backbone(spec)
         self.family = find_backbone(chosen, self.backbone_args, self._foreign)
-        self._sample, self._width = sample, saved.get("feature_width")
+        self.sample, self._width = sample, saved.get("feature_width")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive(self.seed, "weights"))
             self.network = self.new_network(self.given_backbone)
             self.build_extras()
-        self._sample = None
+        self.sample = None
 
     def build_extras(self) -> None:
         """Add a method's own modules. `spec`, `task`, `network` and `feature_width` are set."""
 
     def new_network(self, backbone: nn.Module | None = None) -> Network:
         """A predictor on this backbone, or on a fresh one."""
-        shape, sample, family = self.spec["input_shape"], self._sample, self.family
+        shape, sample, family = self.spec["input_shape"], self.sample, self.family
         if backbone is None:
             backbone = copy.deepcopy(self.given_backbone)
         if backbone is None:
@@ -226,6 +228,12 @@ class Predictor(LightningModule):
     def _unpack(self, batch: Any, labelled: bool = True) -> tuple[Any, Any]:
         """A user's own batch, with its inputs as the network takes them."""
         x, y = (batch, None) if isinstance(batch, Parts) else unpack(batch, labelled)
+        shape = self.spec["input_shape"]
+        if shape and isinstance(x, Mapping):
+            # Collating has made tensors of a sample's other entries too, such as its number.
+            fitting = [v for v in x.values() if list(getattr(v, "shape", [0])[1:]) == shape]
+            require(len(fitting) == 1, f"A batch must have one input of shape {['rows', *shape]}.")
+            [x] = fitting
         if isinstance(x, Tensor) and x.dtype == torch.float64:
             x = x.to(self.dtype)
         return x[:, None] if isinstance(x, Tensor) and x.ndim == 1 else x, y

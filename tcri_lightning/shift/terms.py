@@ -30,7 +30,8 @@ def screen(parts: list[Tensor], targets: Tensor, env: Tensor) -> list[int]:
     chance = (2 * torch.tensor(x.shape[1] * targets.shape[1]).log() + 2) / len(x)
 
     def relevance(left: Tensor, lengths: Tensor) -> Tensor:
-        shares: Tensor = ((x.T @ left).square() / left.square().sum(0).clamp_min(1e-12)).amax(1) / lengths
+        explained = (x.T @ left).square() / left.square().sum(0).clamp_min(1e-12)
+        shares: Tensor = explained.amax(1) / lengths
         return shares.new_zeros(len(parts)).scatter_reduce(0, owner, shares, "amax")
 
     lengths, span = torch.ones(x.shape[1]).double(), x[:, :0]

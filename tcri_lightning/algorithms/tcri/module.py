@@ -169,8 +169,8 @@ class TCRI(Algorithm):
             )
         else:
             self.specific, twin = self.new_network(), copy.deepcopy(self.network)
-        if self._sample is not None:
-            self._plan(self._sample)
+        if self.sample is not None:
+            self._plan(self.sample)
         self.rival = self.votes = None
         rival = self.schedule.arrange(twin)
         self.rival = rival if self.settings.choose else None

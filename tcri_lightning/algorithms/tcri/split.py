@@ -70,9 +70,21 @@ class Split(Schedule):
         # The user's network gets a linear path beside it, and its rival has only that.
         width = model.feature_width + model.spec["input_shape"][0]
         general.head, general.curve = nn.Linear(width, model.task.outputs), torch.ones(())
+        if model.sample is not None:
+            self._start_line(general, model.sample)
         twin.head, twin.curve = copy.deepcopy(general.head), torch.zeros(())
         twin.backbone.requires_grad_(False)
         return twin
+
+    @torch.no_grad()
+    def _start_line(self, network: Network, sample: EnvBatch) -> None:
+        """Start the linear path at least squares. A network's learning rate is too low for it."""
+        assert isinstance(network.head, nn.Linear)
+        task, x = self.model.task, network.front(sample.x).double()
+        gram = x.T @ x + torch.eye(x.shape[1])
+        line = torch.linalg.solve(gram, x.T @ task.as_outputs(task.encode(sample.y)))
+        network.head.weight[:, -x.shape[1] :] = line.T
+        network.head.bias.zero_()
 
     def choose(self, rows: dict[str, Outputs], orient: bool) -> str:
         # A straight line extrapolates best, so a curve must win by two standard errors.

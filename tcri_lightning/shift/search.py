@@ -1,8 +1,10 @@
 """Finding, before training, the columns of a table through which sites differ.
 
-If no set of columns is clearly safe, the search goes on among mixtures of the numbers.
+A column may be mostly a cause and still hold some of an effect, so mixtures of the numbers compete
+with the columns.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,10 @@ from tcri_lightning.shift.subsets import Evidence, Subsets
 
 GUARD = 5.0
 MAX_MIXED_INPUTS = 128
+AS_WELL = 10.0
+"""Misfits this close, in chi-squared units, are equal."""
+MORE = 1.1
+"""A division that is estimated less precisely must explain this many times as much."""
 
 
 @dataclass(frozen=True)
@@ -99,24 +105,31 @@ def find_shift(rows: Evidence, curved: bool = True, guard: float = GUARD) -> Fin
     found = Finding(*figures, search.loss(kept), tuple(names), separated)
     if shape.alarm <= 1 or (names and search.is_clear(kept)):
         return found
-    mixed = _among_directions(rows, list(columns.values()), curved, guard)
-    if mixed is None:
-        return found
-    return Finding(*figures, mixed[0], general=mixed[1], specific=mixed[2])
+    options = [(search.misfit(kept), found)] if names else []
+    for misfit, loss, general, specific in _among_directions(rows, columns, curved, guard):
+        options.append((misfit, Finding(*figures, loss, general=general, specific=specific)))
+    least = min((misfit for misfit, _ in options), default=0)
+    best, *others = [option for misfit, option in options if misfit <= least + AS_WELL] or [found]
+    for other in others:
+        if 1 - other.kept_loss > MORE * (1 - best.kept_loss):
+            best = other
+    return best
 
 
 def _among_directions(
-    rows: Evidence, columns: list[list[int]], curved: bool, guard: float
-) -> tuple[float, Tensor, Tensor] | None:
-    """The loss and the two sides of a division of the numbers' mixtures, if there is one."""
-    numbers = [own[0] for own in columns if len(own) == 1 and terms.is_number(rows.x[:, own[0]])]
+    rows: Evidence, columns: dict[str, list[int]], curved: bool, guard: float
+) -> Iterator[tuple[float, float, Tensor, Tensor]]:
+    """Divisions of the numbers' mixtures: the misfit, the loss and the two sides of each."""
+    numbers = [
+        own[0] for own in columns.values() if len(own) == 1 and terms.is_number(rows.x[:, own[0]])
+    ]
     if len(numbers) < 2 or rows.x.shape[1] > MAX_MIXED_INPUTS:
-        return None
+        return
     axes, design = (
         torch.eye(rows.x.shape[1]).double(),
         rows.task.design(rows.y, curved=True).double(),
     )
-    others = [axes[:, own] for own in columns if own[0] not in numbers]
+    others = [axes[:, own] for own in columns.values() if own[0] not in numbers]
     for unmix in (F.noise_shift_directions, F.mean_shift_directions):
         basis = [
             *(axes[:, numbers] @ unmix(rows.x[:, numbers], design, rows.env)).split(1, 1),
@@ -124,9 +137,8 @@ def _among_directions(
         ]
         search = Subsets(rows, [rows.x @ part for part in basis], curved, guard, mixed=True)
         # Not the level: with sites' causes apart, some mixture of them cancels any offset.
-        if not (own := search.reduce(["shape", "balance"], effects_only=True)).all():
+        if not (own := search.reduce(["shape"], effects_only=True)).all():
             kept = [at for at, keep in zip(search.screened, own, strict=True) if keep]
             general = torch.cat([basis[at] for at in kept], 1)
             specific = torch.cat([part for at, part in enumerate(basis) if at not in kept], 1)
-            return search.loss(own), general, specific
-    return None
+            yield search.misfit(own), search.loss(own), general, specific

@@ -145,14 +145,37 @@ class Subsets:
                 kept = self._without_like_effects(fewer, aspect)
         return kept
 
+    def _dependence(self, kept: Tensor) -> float:
+        """The squared correlation of the two sides' fits given the target, less what chance gives."""
+        rows, fits = self.rows, [self.probes.predictions(side) for side in (kept, ~kept)]
+        design, total = rows.task.design(rows.y, curved=True).double(), 0.0
+        for member in (rows.env == at for at in rows.env.unique()):
+            shared = F.squared_partial_correlation(*(fit[member] for fit in fits), design[member])
+            total += float(shared) * (int(member.sum()) - design.shape[1]) - 1
+        return total / len(rows.env)
+
+    def misfit(self, kept: Tensor) -> float:
+        """How far a division is from a chain's, in chi-squared units."""
+        price = self.probes.test(kept, "shape")[0]
+        uneven = (price.spread / price.loss) ** 2 / 2 if self.rows.task.regression else 0
+        return len(self.rows.env) * (
+            float(price.shift / price.loss + uneven) + self._dependence(kept)
+        )
+
     def is_clear(self, kept: Tensor) -> bool:
-        """Whether the dropped parts stand apart from the kept, so no mixture would be safer."""
+        """Whether no mixture could be safer.
+
+        So it is if no shift is left, and the dropped parts are either pure effects, or sensors that
+        plainly read the kept parts, which hardly shift themselves.
+        """
         aspect: Aspect = "shape" if self.rows.task.regression else "balance"
         if self.probes.test(kept, aspect)[0].alarm > 1:
             return False
+        dependence, pure = self._dependence(kept), sites.limit(len(self.probes.counts))
         calmer = self.suspicion[kept].max() < self.suspicion[~kept].max() / 2
         steadier = (10 * self.response[kept].max()).clamp_min(WORTH) < self.response[~kept].max()
-        return bool(calmer or steadier) or self.separated(kept, ~kept, SEPARATED)
+        sensors = (calmer or steadier) and dependence > REMAINDER
+        return bool(sensors or len(self.rows.env) * dependence < pure - len(self.probes.counts))
 
     def _step(self, start: Tensor, aspect: Aspect, effects_only: bool) -> Tensor | None:
         before, inflation = self.probes.test(start, aspect)

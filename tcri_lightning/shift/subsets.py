@@ -146,7 +146,7 @@ class Subsets:
         return kept
 
     def _dependence(self, kept: Tensor) -> float:
-        """The squared correlation of the two sides' fits given the target, less what chance gives."""
+        """The two sides' squared correlation given the target, less what chance gives."""
         rows, fits = self.rows, [self.probes.predictions(side) for side in (kept, ~kept)]
         design, total = rows.task.design(rows.y, curved=True).double(), 0.0
         for member in (rows.env == at for at in rows.env.unique()):

@@ -79,7 +79,11 @@ def test_it_exports(run, tcri):
 def test_an_interrupted_run_ends_where_it_would_have(run, tcri, tmp_path):
     folder = tmp_path / run / "interrupted"
     assert "Resuming" in tcri("fit", "--config", folder / "config.yaml", "--run", folder)
-    assert_same_scores(folder, STORED / run, "val")
+    if run != "joint":
+        return assert_same_scores(folder, STORED / run, "val")
+    # Its 120 validation rows are too few for today's test, so another of its networks predicts.
+    found, wanted = (load(path).specific.state_dict() for path in (folder, STORED / run))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-5)
 
 
 def test_a_comparison_is_reported_again_without_training(tcri):

@@ -197,6 +197,7 @@ class Predictor(LightningModule):
             limit = getattr(self.trainer, f"limit_{'test' if stage == 'test' else 'val'}_batches")
             require(
                 vars(self.trainer)["fast_dev_run"]
+                or vars(self.trainer)["overfit_batches"]  # The data refuse that by its name.
                 or limit == 0
                 or (limit == 1 and isinstance(limit, float)),
                 "Limiting validation or test batches would leave out whole environments. Lower "

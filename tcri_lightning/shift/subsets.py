@@ -22,12 +22,16 @@ from tcri_lightning.shift.separation import ENTANGLED, SEPARATED, entangled
 
 MAX_OUTPUTS = 12
 EFFECT_GUARD = 3.0
-REMAINDER = 0.2
+REMAINDER = 0.3
 """Real sites never agree exactly, so kept parts may hold this share of the shift."""
+UNEXPLAINED = 0.1
+"""The same for shape and level together, where the dropped parts do not behave as effects."""
+SENSOR = 0.2
+"""Dropped parts that share this much with the kept ones, given the target, plainly read them."""
 MIN_SHARE = 0.1
 """Of the explained variance. A constant would pass every test."""
 AMPLE_SHARE = 0.4
-"""The same, where the dropped parts do not behave as effects."""
+"""That share, where the dropped parts do not behave as effects."""
 WORTH = 0.01
 """A part that shifts given the target is kept only if it lowers the loss by this share."""
 BEAM, MOVED, ROUNDS, CONFIRMED = 2, 20, 12, 8
@@ -174,7 +178,7 @@ class Subsets:
         dependence, pure = self._dependence(kept), sites.limit(len(self.probes.counts))
         calmer = self.suspicion[kept].max() < self.suspicion[~kept].max() / 2
         steadier = (10 * self.response[kept].max()).clamp_min(WORTH) < self.response[~kept].max()
-        sensors = (calmer or steadier) and dependence > REMAINDER
+        sensors = (calmer or steadier) and dependence > SENSOR
         return bool(sensors or len(self.rows.env) * dependence < pure - len(self.probes.counts))
 
     def _step(self, start: Tensor, aspect: Aspect, effects_only: bool) -> Tensor | None:
@@ -204,7 +208,11 @@ class Subsets:
                 evener = before.spread - after.spread * before.loss / after.loss
                 feared += EFFECT_GUARD * self.weight**0.5 * evener.clamp_min(0)
             pays = feared > price
-            if pays and after.alarm <= 1 and self.separated(kept, start & ~kept, ENTANGLED):
+            # Effects leave less behind than sensors do.
+            gone = after.alarm <= 1 and (
+                after.shift <= after.floor or self._calm(after, before, 2 / 3)
+            )
+            if pays and gone and self.separated(kept, start & ~kept, ENTANGLED):
                 return kept
         return None
 
@@ -216,7 +224,7 @@ class Subsets:
         was, now = (self.probes.test(side, "level")[0] for side in (start, kept))
         left = (after.shift - after.floor).clamp_min(0) + (now.shift - now.floor).clamp_min(0)
         ample = 1 - after.loss >= AMPLE_SHARE * (1 - before.loss)
-        return bool(ample and left <= REMAINDER / 2 * (before.shift + was.shift))
+        return bool(ample and left <= UNEXPLAINED * (before.shift + was.shift))
 
     def _oriented(self, subsets: Tensor, start: Tensor) -> Tensor:
         """Whether what is kept responds to the target more steadily than what is dropped.

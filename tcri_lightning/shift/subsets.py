@@ -154,7 +154,7 @@ class Subsets:
         rows, fits = self.rows, [self.probes.predictions(side) for side in (kept, ~kept)]
         design, total = rows.task.design(rows.y, curved=True).double(), 0.0
         for member in (rows.env == at for at in rows.env.unique()):
-            shared = F.squared_partial_correlation(*(fit[member] for fit in fits), design[member])
+            shared = F.squared_partial_correlation(fits[0][member], fits[1][member], design[member])
             total += float(shared) * (int(member.sum()) - design.shape[1]) - 1
         return total / len(rows.env)
 

@@ -114,6 +114,7 @@ class Chooser(Predictor):
     def _score(self, values: Tensor) -> Scores:
         assert self._validated is not None
         y, env = self._validated["y"], self._validated["env"]
+        self.task.fit_thresholds(values, y)
         return score(values, y, env, self.task, self.data.env_names("val"), self.own_metrics)
 
     def _best_outputs(self) -> dict[str, Outputs]:
@@ -166,7 +167,9 @@ class Chooser(Predictor):
 
     def _conclude(self) -> None:
         rows = self._best_outputs()
-        self.conclude(self.choose(rows), rows)
+        name = self.choose(rows)
+        self.task.fit_thresholds(rows[name].values, rows[name].y)
+        self.conclude(name, rows)
 
     def describe_state(self) -> dict[str, Any]:
         progress = {"best": self.best, "validated": self._validated, "finished": self._finished}

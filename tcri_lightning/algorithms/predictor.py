@@ -19,6 +19,7 @@ from tcri_lightning.core.results import Scores
 from tcri_lightning.core.scores import score
 from tcri_lightning.core.spec import FORMAT, EnvData, Spec, Split
 from tcri_lightning.core.tasks import Task, task_of
+from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, check_options
 from tcri_lightning.errors import require
 from tcri_lightning.functional.precision import widen
 from tcri_lightning.seeds import derive, run_seed
@@ -54,6 +55,11 @@ class Predictor(LightningModule):
             and targets, such as torch.nn.HuberLoss. Regression targets are standardised.
         metrics: torchmetrics to report beside the usual ones: one, a list, or a dict by name. They
             get predictions in the target's units, or probabilities.
+        class_weight: How much each class's rows count in the loss: balanced, or a weight by class.
+            Probabilities are corrected for it, so it shows in the predicted classes.
+        threshold: The probability above which the second of two classes is predicted, or such
+            probabilities by class. balanced fits them on validation rows, and likeliest uses none.
+            By default balanced if the classes are lopsided.
     """
 
     spec: Spec
@@ -71,6 +77,8 @@ class Predictor(LightningModule):
         standardize: bool | None = None,
         loss: Code | None = None,
         metrics: Scorer | list[Scorer] | dict[str, Scorer] | None = None,
+        class_weight: ClassWeight = None,
+        threshold: Threshold = None,
     ) -> None:
         super().__init__()
         frame = inspect.currentframe()
@@ -94,6 +102,8 @@ class Predictor(LightningModule):
         self._given: dict[str, Any] = {"backbone": backbone, "loss": arguments.own_loss(loss)}
         self._given |= {"placeholder": nn.Parameter(torch.zeros(1)), "lost": isinstance(loss, str)}
         self.own_metrics = arguments.own_metrics(metrics)
+        check_options(class_weight, threshold)
+        self.class_weight, self.threshold = class_weight, threshold
         self.backbone_args, self.standardize = backbone_args or {}, standardize
         self.seed = run_seed()
         self.collected = EnvRows()
@@ -149,6 +159,7 @@ class Predictor(LightningModule):
         saved = saved or {}
         self.spec, self.task = spec, task_of(spec)
         self.task.loss = self._given["loss"]
+        self.task.balance(self.class_weight, self.threshold)
         self._foreign = saved.get("foreign", False)
         chosen = self._given["backbone"]
         if chosen is None:
@@ -310,6 +321,7 @@ class Predictor(LightningModule):
             "seed": self.seed,
             "spec": self.spec,
             "scores": dict(self.scores),
+            "thresholds": self.task.thresholds,
             "frozen": self.frozen,
         }
 
@@ -318,6 +330,7 @@ class Predictor(LightningModule):
         self.seed, self.scores, self.frozen = saved["seed"], dict(saved["scores"]), saved["frozen"]
         if not self.built or self.spec != saved["spec"] or self._foreign != saved["foreign"]:
             self.build(saved["spec"], saved=saved)
+        self.task.restore_thresholds(saved["thresholds"])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["tcri"] = self.describe_state()

@@ -25,6 +25,7 @@ def _from_1(checkpoint: dict[str, Any]) -> None:
     saved |= {"finished": "selection" in saved["outcome"], "validated": None, "live": None}
     # Only a backbone that was given by its short name had its inputs standardised.
     saved |= {"foreign": saved["backbone"] not in ("linear", "mlp"), "feature_width": None}
+    saved["thresholds"] = None
     spec |= {"screened": False, "target_limits": [], "migrated": True}
     if spec["inputs"]["kind"] == "table":
         levels = {level for c in spec["inputs"]["columns"] for level in c.get("levels", [])}

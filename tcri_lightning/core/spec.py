@@ -27,6 +27,8 @@ class TargetSpec(TypedDict):
     classes: list[Label]
     target_mean: float
     target_scale: float
+    counts: NotRequired[list[int]]
+    """Each class's rows in the training environments. Format 1 did not count them."""
     targets: NotRequired[dict[str, "TargetSpec"]]
     """For several targets, each one by its name."""
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from tcri_lightning import functional as F
 from tcri_lightning.core.spec import Label, TargetSpec
-from tcri_lightning.errors import UserError
+from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold
+from tcri_lightning.errors import UserError, require
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 _KINDS: dict[str, type["Task"]] = {}
@@ -68,6 +69,27 @@ class Task(ABC):
     @abstractmethod
     def prepare(self, y: Tensor, labels: Any) -> Tensor:
         """Loaded targets as batches carry them."""
+
+    def balance(self, class_weight: ClassWeight, threshold: Threshold) -> None:
+        """Take the user's options for classes of unequal size."""
+        require(
+            class_weight is None and threshold is None,
+            f"class_weight and threshold apply to classes, and the task is {self.name}. Leave "
+            "them out, or set task to classification.",
+        )
+
+    @property
+    def thresholds(self) -> list[Any] | None:
+        """What turns probabilities into classes, as plain data. None means the likeliest class."""
+        return None
+
+    def fit_thresholds(self, outputs: Tensor, y: Tensor) -> None:
+        """Fit them to a network's validation outputs, unless they are fixed."""
+        return None
+
+    def restore_thresholds(self, saved: list[Any] | None) -> None:
+        """Take over fitted `thresholds`, unless they are fixed."""
+        return None
 
     def unknown_labels(self, y: Tensor, labels: Any) -> list[Label]:
         """The label of each loaded target that training never saw."""

@@ -1,6 +1,6 @@
 """Several yes-or-no labels a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from tcri_lightning import functional as F
 from tcri_lightning.core.spec import TargetSpec
 from tcri_lightning.core.tasks.classification import Classification
+from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place
 from tcri_lightning.core.tasks.several import Several
 from tcri_lightning.errors import listing, require
 
@@ -17,13 +18,18 @@ MAX_PATTERN_LABELS = 4
 
 
 class MultiLabel(Several):
-    """Each output is the log-odds of its target's second class."""
+    """Each output is the log-odds of its target's second class.
 
+    Weights and thresholds are given by target, and are those of its second class.
+    """
+
+    parts: dict[str, Classification]
     name = "multi-label classification"
     regression = False
     metrics: ClassVar = Classification.metrics
     single = Classification
     reported = "auroc"
+    _weights: Tensor | None = None
 
     @staticmethod
     def accepts(y: Tensor) -> bool:
@@ -41,7 +47,38 @@ class MultiLabel(Several):
             f"Several targets must all be numbers or all have two classes, and {listing(many)} "
             "has more. If they are quantities, set task to regression.",
         )
+        for part in spec["targets"].values() if labels is None else ():
+            part["counts"] = [count - 1 for count in part["counts"]]
         return spec
+
+    def balance(self, class_weight: ClassWeight, threshold: Threshold) -> None:
+        def each(option: Any) -> list[Any]:
+            if not isinstance(option, Mapping):
+                return [option] * self.outputs
+            given = by_place(option, list(self.parts), "target")
+            return [given.get(at) for at in range(self.outputs)]
+
+        options = zip(self.parts.values(), each(class_weight), each(threshold), strict=True)
+        for part, weight, own in options:
+            part.loss = self.loss
+            part.balance({part.classes[1]: weight} if isinstance(weight, float) else weight, own)
+        if class_weight:
+            even = torch.ones(2, dtype=torch.float64)
+            weights = [even if p.weights is None else p.weights for p in self.parts.values()]
+            self._weights = torch.stack(weights, 1)
+
+    @property
+    def thresholds(self) -> list[Any] | None:
+        each = [part.thresholds for part in self.parts.values()]
+        return each if any(each) else None
+
+    def fit_thresholds(self, outputs: Tensor, y: Tensor) -> None:
+        for part, own, own_y in self._each(outputs, y):
+            part.fit_thresholds(own, own_y)
+
+    def restore_thresholds(self, saved: list[Any] | None) -> None:
+        for part, own in zip(self.parts.values(), saved or [], strict=False):
+            part.restore_thresholds(own)
 
     def view(self, outputs: Tensor, at: int) -> Tensor:
         logit = super().view(outputs, at)
@@ -61,17 +98,26 @@ class MultiLabel(Several):
     def columns(self, predictions: Tensor) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for (name, part), p in zip(self.parts.items(), predictions.T, strict=True):
-            found[f"prediction_{name}"] = [part.classes[second] for second in (p > 0.5).tolist()]
+            decided = part.decide(torch.stack([1 - p, p], 1)).tolist()
+            found[f"prediction_{name}"] = [part.classes[index] for index in decided]
             found[f"p_{name}_{part.classes[1]}"] = p.numpy()
         return found
 
+    def _weighed(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The log-odds and the weights that the loss takes, as for one class a row."""
+        if self._weights is None:
+            return outputs, 1.0
+        first, second = self._weights.to(outputs)
+        return outputs + (second / first).log(), torch.where(y > 0, second, first)
+
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return binary_cross_entropy_with_logits(*self.for_loss(outputs, y), reduction="none").mean(
-            -1
-        )
+        outputs, weights = self._weighed(outputs, y)
+        each = binary_cross_entropy_with_logits(*self.for_loss(outputs, y), reduction="none")
+        return (weights * each).mean(-1)
 
     def own_gradients(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return (outputs.sigmoid() - y) / self.outputs
+        outputs, weights = self._weighed(outputs, y)
+        return weights * (outputs.sigmoid() - y) / self.outputs
 
     def for_loss(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return outputs, y.to(outputs.dtype)

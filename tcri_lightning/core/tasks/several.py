@@ -1,7 +1,7 @@
 """What tasks with several targets a row share. A network has one output for each."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,7 @@ class Several(Task):
         parts: Each target's task, by the target's name.
     """
 
+    parts: Mapping[str, Task]
     single: ClassVar[type[Task]]
     reported: ClassVar[str]
     """The metric that is also given for each target, if there are few."""

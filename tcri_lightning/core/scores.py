@@ -29,16 +29,17 @@ def score(
         names: The environments.
         metrics: The user's own, by name.
     """
-    each = {}
-    for index, name in enumerate(names):
-        own_outputs, own_y = outputs[env == index], y[env == index]
-        each[name] = task.measure(own_outputs, own_y)
-        for key, metric in (metrics or {}).items():
-            each[name][key] = _own(key, metric, own_outputs, own_y, task)
-    higher = task.higher_is_better() | {k: m.higher_is_better for k, m in (metrics or {}).items()}
+    found = task.measure(outputs.detach(), y, env.long().numpy(), len(names))
+    each = {metric: values.tolist() for metric, values in found.items()}
+    higher = task.higher_is_better()
+    if metrics:
+        members = env.argsort(stable=True).split(env.bincount(minlength=len(names)).tolist())
+        for key, metric in metrics.items():
+            each[key] = [_own(key, metric, outputs[rows], y[rows], task) for rows in members]
+            higher[key] = metric.higher_is_better
     return {
-        metric: summarize({name: values[metric] for name, values in each.items()}, higher[metric])
-        for metric in each[names[0]]
+        metric: summarize(dict(zip(names, values, strict=True)), higher[metric])
+        for metric, values in each.items()
     }
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tcri_lightning import functional as F
 from tcri_lightning.core.spec import Label, TargetSpec
+from tcri_lightning.core.tasks.cells import Array
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold
 from tcri_lightning.errors import UserError, require
 
@@ -33,7 +34,9 @@ class Task(ABC):
     name: ClassVar[str]
     regression: ClassVar[bool]
     metrics: ClassVar[dict[str, bool]]
-    """Whether higher is better, by metric. Comparisons use the first."""
+    """Whether higher is better, by metric."""
+    steady_metric: ClassVar[str]
+    """A metric that is defined on any rows, and that a constant cannot flatter."""
     outputs: int
 
     def __init_subclass__(cls) -> None:
@@ -83,6 +86,10 @@ class Task(ABC):
         """What turns probabilities into classes, as plain data. None means the likeliest class."""
         return None
 
+    def describe_threshold(self) -> float | dict[str, float] | None:
+        """`thresholds` as the option `threshold` would take them."""
+        return None
+
     def fit_thresholds(self, outputs: Tensor, y: Tensor) -> None:
         """Fit them to a network's validation outputs, unless they are fixed."""
         return None
@@ -108,8 +115,28 @@ class Task(ABC):
         """Predictions in the target's units, or probabilities."""
 
     @abstractmethod
-    def measure(self, outputs: Tensor, y: Tensor) -> dict[str, float]:
-        """The metrics of one environment, from targets as batches carry them."""
+    def measure(self, outputs: Tensor, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
+        """Each metric in each environment, or NaN, from targets as batches carry them."""
+
+    @property
+    def main_metric(self) -> str:
+        """The metric to choose by, unless the user names one."""
+        return next(iter(self.metrics))
+
+    def unseen_errors(self, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
+        """By metric, the standard error in each environment that resampling its rows cannot show.
+
+        Three rows of a class that are all predicted right do not vary, and prove little.
+        """
+        return {}
+
+    def constant(self) -> Tensor | None:
+        """The best outputs that ignore the inputs, if the training rows were described for it."""
+        return torch.zeros(self.outputs, dtype=torch.float64)
+
+    def count_classes(self, y: Tensor) -> dict[str, Any]:
+        """The rows of each class by its label, from targets as batches carry them."""
+        return {}
 
     def higher_is_better(self) -> dict[str, bool | None]:
         """The direction of each metric that `measure` gives."""

@@ -4,17 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics.functional.classification import binary_auroc
 
 from tcri_lightning.core.spec import Label, TargetSpec
 from tcri_lightning.core.tasks import imbalance
 from tcri_lightning.core.tasks.base import Task
+from tcri_lightning.core.tasks.cells import Array, cell_means, defined_mean, ranking_scores, ratio
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place, spelling
 from tcri_lightning.errors import require
 
 MAX_CLASSES = 2_000
+MAX_RECALLS = 100
+SATURATED = 1e-3
 
 
 class Classification(Task):
@@ -27,18 +30,28 @@ class Classification(Task):
 
     Attributes:
         counts: Each class's rows in the training environments, if they were counted.
+        positive: Of two classes, the one to find: the second, unless the first is rare.
         weights: Each class's weight in the loss, with a mean of 1 over those rows.
     """
 
     name = "classification"
     regression = False
-    metrics: ClassVar = {"accuracy": True, "auroc": True, "nll": False}
+    metrics: ClassVar = {
+        "accuracy": True,
+        "balanced_accuracy": True,
+        "auroc": True,
+        "average_precision": True,
+        "nll": False,
+        "brier": False,
+    }
+    steady_metric = "brier"
 
     def __init__(self, spec: TargetSpec) -> None:
         super().__init__(spec)
         self.outputs = len(self.classes)
         self.counts = spec.get("counts", [])
         self.lopsided = imbalance.is_lopsided(self.counts)
+        self.positive = 0 if self.lopsided and self.counts[0] < self.counts[1] else 1
         self.weights: Tensor | None = None
         self._thresholds: list[float] | None = None
         self._fitted = False
@@ -125,6 +138,13 @@ class Classification(Task):
     def thresholds(self) -> list[float] | None:
         return self._thresholds
 
+    def describe_threshold(self) -> float | dict[str, float] | None:
+        if self.outputs == 2:
+            return self._thresholds[1] if self._thresholds else 0.5
+        if self._thresholds is None:
+            return None
+        return dict(zip(map(str, self.classes), self._thresholds, strict=True))
+
     def fit_thresholds(self, outputs: Tensor, y: Tensor) -> None:
         if self._fitted:
             self._thresholds = imbalance.balanced_thresholds(outputs.cpu().double(), y.cpu())
@@ -135,11 +155,12 @@ class Classification(Task):
 
     def decide(self, predictions: Tensor) -> Tensor:
         """Each row's class, from its probabilities."""
-        if self._thresholds is None:
-            return predictions.argmax(1)
         if self.outputs == 2:
-            return (predictions[:, 1] > self._thresholds[1]).long()
-        return (predictions / predictions.new_tensor(self._thresholds)).argmax(1)
+            line = self._thresholds[1] if self._thresholds else predictions[:, 0]
+            return (predictions[:, 1] > line).long()
+        if self._thresholds is None:
+            return predictions.max(1).indices
+        return (predictions / predictions.new_tensor(self._thresholds)).max(1).indices
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         if self.weights is None:
@@ -164,19 +185,67 @@ class Classification(Task):
     def decode(self, outputs: Tensor) -> Tensor:
         return torch.softmax(outputs, -1)
 
-    def measure(self, outputs: Tensor, y: Tensor) -> dict[str, float]:
-        p, known = self.decode(outputs), bool((y >= 0).all())
-        classes = [1] if self.outputs == 2 and known else range(self.outputs)
-        areas = [
-            float(binary_auroc(p[:, c], (y == c).long(), validate_args=False))
-            for c in classes
-            if 0 < (y == c).sum() < len(y)
-        ]
-        return {
-            "accuracy": float(self.row_scores(outputs, y).double().mean()),
-            "auroc": sum(areas) / len(areas) if areas else math.nan,
-            "nll": float(nn.functional.cross_entropy(outputs, y)) if known else math.nan,
+    def measure(self, outputs: Tensor, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
+        labels, known, rows = y.numpy(), y.numpy() >= 0, np.arange(len(y))
+        # With classes first, every pass runs along the rows, however few the classes are.
+        logs = outputs.T.contiguous().log_softmax(0)
+        p, true = logs.exp().numpy(), logs.numpy()[labels, rows]
+        hits = self.decide(torch.from_numpy(p).T).numpy() == labels
+        recalls = ratio(self._table(labels, env, envs, hits), self._table(labels, env, envs))
+        several = (~np.isnan(recalls)).sum(1) > 1
+        scores, scored = _ordered(outputs, logs).numpy(), labels
+        if self.outputs == 2 and known.all():
+            scores, scored = scores[None, self.positive], np.where(labels == self.positive, 0, -1)
+        areas, precisions = ranking_scores(scores, scored, env, envs)
+        if len(scores) == 2:
+            # Only where a third class turns up are both scored against the rest.
+            precisions[np.isnan(recalls[:, -1]), 1 - self.positive] = np.nan
+        squares = np.einsum("ij,ij->j", p, p) + 1 - 2 * p[labels, rows] * known
+        found = {
+            "accuracy": cell_means(hits, env, envs),
+            "balanced_accuracy": np.where(several, defined_mean(recalls), np.nan),
+            "auroc": defined_mean(areas),
+            "average_precision": defined_mean(precisions),
+            "nll": cell_means(np.where(known, -true, np.nan), env, envs),
+            "brier": cell_means(squares.clip(0), env, envs) / (2 if self.outputs == 2 else 1),
         }
+        return found | dict(zip(self._recalls(), recalls.T, strict=False))
+
+    def _table(self, y: Array, env: Array, envs: int, values: Array | None = None) -> Array:
+        """Counts or sums by environment and class. The last column is for unknown classes."""
+        width = self.outputs + 1
+        return np.bincount(
+            env * width + np.where(y < 0, self.outputs, y), values, envs * width
+        ).reshape(envs, width)
+
+    def _recalls(self) -> list[str]:
+        few = self.outputs <= MAX_RECALLS
+        return [f"recall_{label}" for label in self.classes] if few else []
+
+    def higher_is_better(self) -> dict[str, bool | None]:
+        return super().higher_is_better() | dict.fromkeys(self._recalls(), True)
+
+    @property
+    def main_metric(self) -> str:
+        if not self.lopsided:
+            return "accuracy"
+        # With a handful of rare rows, a ranking is far steadier than a count of hits.
+        return "auroc" if self.outputs == 2 else "balanced_accuracy"
+
+    def unseen_errors(self, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
+        counts = self._table(y.numpy(), env, envs)
+        # By the rule of succession, a class with n hits of n is still missed once in n + 2 times.
+        each = (counts > 0) / (counts + 2)
+        mean = ratio(np.linalg.norm(each, axis=1), (counts > 0).sum(1))
+        found = {"balanced_accuracy": mean, "auroc": mean, "average_precision": mean}
+        return found | dict(zip(self._recalls(), each.T, strict=False))
+
+    def constant(self) -> Tensor | None:
+        return self.shares().log() if self.counts else None
+
+    def count_classes(self, y: Tensor) -> dict[str, Any]:
+        counts = y[y >= 0].bincount(minlength=self.outputs).tolist()
+        return dict(zip(map(str, self.classes), counts, strict=True))
 
     def row_scores(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.decide(self.decode(outputs)) == y
@@ -189,6 +258,20 @@ class Classification(Task):
         shares = zip(self.classes, predictions.T.numpy(), strict=True)
         labels = [self.classes[index] for index in self.decide(predictions).tolist()]
         return {"prediction": labels} | {f"p_{label}": p for label, p in shares}
+
+
+def _ordered(logits: Tensor, logs: Tensor) -> Tensor:
+    """Scores (classes, rows) in the order of the probabilities, even where those round to 1.
+
+    They are the log-probabilities `logs`, in which the log-odds overwrite those near 0.
+    """
+    if len(logs) == 2:
+        odds = logits[:, 1] - logits[:, 0]
+        return torch.stack([-odds, odds])
+    sure = (logs.amax(0) > -SATURATED).nonzero()[:, 0]
+    top, place = logits[sure].max(1, keepdim=True)
+    logs[place[:, 0], sure] = top[:, 0] - logits[sure].scatter_(1, place, -math.inf).logsumexp(1)
+    return logs
 
 
 def _labels(codes: Tensor, labels: Sequence[Label] | None) -> list[Label]:

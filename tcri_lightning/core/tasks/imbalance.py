@@ -19,6 +19,7 @@ LOPSIDED = 4
 PRIOR_ROWS = 20
 """With this many validation rows of the rarer class, their labels decide half of a threshold."""
 MAX_LOG_ODDS = 30.0
+SCALINGS = 10
 _YAML_WORDS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 
 
@@ -72,15 +73,22 @@ def by_place(given: Mapping[Any, float], labels: Sequence[Label], kind: str) -> 
 def balanced_thresholds(logits: Tensor, y: Tensor) -> list[float]:
     """A threshold for each class, under which all classes are recalled about equally well.
 
-    For true probabilities those are the base rates. The mean predicted probabilities stand in for
-    them: they need no labels, follow a model that is too high or too low throughout, and always
-    have rows on both sides. With two classes, the labels then move the line as far as their number
-    warrants.
+    For true probabilities those are the base rates. A model may be too high or too low for a
+    class throughout, so its odds are first scaled until each class's mean probability is that
+    class's share of these rows. That mean is the threshold, and so has rows on both sides. With two
+    classes, the rows' order then moves the line as far as the rarer class's size warrants.
     """
-    means = logits.log_softmax(1).logsumexp(0)
-    if logits.shape[1] > 2:
-        return [max(share, math.exp(-MAX_LOG_ODDS)) for share in means.softmax(0).tolist()]
-    cut = float(means[1] - means[0])
+    p = logits.log_softmax(1).clamp_min(-MAX_LOG_ODDS).exp()
+    counts = y[y >= 0].bincount(minlength=p.shape[1])
+    wanted = torch.where(counts > 0, counts / len(y), p.mean(0))
+    scale = torch.ones_like(wanted)
+    for _ in range(SCALINGS):
+        levels = (1 / (p @ scale)) @ p
+        scale = wanted / levels
+        scale /= scale.max()
+    if len(levels) > 2:
+        return list((levels / levels.sum()).tolist())
+    cut = math.log(levels[1] / levels[0])
     if rarer := int(min((y == 0).sum(), (y == 1).sum())):
         best = _best_cut(logits[:, 1] - logits[:, 0], y == 1, rarer)
         cut += (best - cut) * rarer / (rarer + PRIOR_ROWS)

@@ -9,6 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tcri_lightning import functional as F
 from tcri_lightning.core.spec import TargetSpec
+from tcri_lightning.core.tasks.cells import Array
 from tcri_lightning.core.tasks.classification import Classification
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place
 from tcri_lightning.core.tasks.several import Several
@@ -28,7 +29,7 @@ class MultiLabel(Several):
     regression = False
     metrics: ClassVar = Classification.metrics
     single = Classification
-    reported = "auroc"
+    steady_metric = Classification.steady_metric
     _weights: Tensor | None = None
 
     @staticmethod
@@ -72,6 +73,9 @@ class MultiLabel(Several):
         each = [part.thresholds for part in self.parts.values()]
         return each if any(each) else None
 
+    def describe_threshold(self) -> dict[str, float]:
+        return {name: (part.thresholds or [0.5, 0.5])[1] for name, part in self.parts.items()}
+
     def fit_thresholds(self, outputs: Tensor, y: Tensor) -> None:
         for part, own, own_y in self._each(outputs, y):
             part.fit_thresholds(own, own_y)
@@ -94,6 +98,25 @@ class MultiLabel(Several):
 
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
+
+    def reported(self, at: int) -> dict[str, str]:
+        part = list(self.parts.values())[at]
+        return {"auroc": "auroc", "recall": f"recall_{part.classes[part.positive]}"}
+
+    @property
+    def main_metric(self) -> str:
+        return "auroc" if any(part.lopsided for part in self.parts.values()) else "accuracy"
+
+    def unseen_errors(self, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
+        each = [p.unseen_errors(y[:, at], env, envs) for at, p in enumerate(self.parts.values())]
+        return self._combined(each)
+
+    def constant(self) -> Tensor | None:
+        return torch.cat([part.shares().log().diff() for part in self.parts.values()])
+
+    def count_classes(self, y: Tensor) -> dict[str, Any]:
+        parts = enumerate(self.parts.items())
+        return {name: part.count_classes(y[:, at]) for at, (name, part) in parts}
 
     def columns(self, predictions: Tensor) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -17,8 +17,8 @@ class MultiRegression(Several):
     name = "multi-target regression"
     regression = True
     metrics: ClassVar = Regression.metrics
+    steady_metric = Regression.steady_metric
     single = Regression
-    reported = "r2"
 
     def __init__(self, spec: TargetSpec) -> None:
         super().__init__(spec)
@@ -35,6 +35,9 @@ class MultiRegression(Several):
 
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs * outputs.new_tensor(self.scale) + outputs.new_tensor(self.mean)
+
+    def reported(self, at: int) -> dict[str, str]:
+        return {"r2": "r2"}
 
     def columns(self, predictions: Tensor) -> dict[str, Any]:
         each = zip(self.parts, predictions.T.numpy(), strict=True)

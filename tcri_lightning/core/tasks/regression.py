@@ -1,14 +1,15 @@
 """One number a row."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tcri_lightning.core.spec import TargetSpec
 from tcri_lightning.core.tasks.base import Task
+from tcri_lightning.core.tasks.cells import Array, cell_means, ratio
 from tcri_lightning.errors import require
 from tcri_lightning.functional.precision import compact_dtype
 
@@ -19,6 +20,7 @@ class Regression(Task):
     name = "regression"
     regression = True
     metrics: ClassVar = {"mse": False, "mae": False, "r2": True}
+    steady_metric = "mse"
     outputs = 1
 
     def __init__(self, spec: TargetSpec) -> None:
@@ -50,11 +52,15 @@ class Regression(Task):
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1) * self.scale + self.mean
 
-    def measure(self, outputs: Tensor, y: Tensor) -> dict[str, float]:
-        errors, y = self.decode(outputs) - y, y.double()
-        mse, varies = float(errors.square().mean()), y.max() > y.min()
-        r2 = 1 - mse / float(y.var(correction=0)) if varies else math.nan
-        return {"mse": mse, "mae": float(errors.abs().mean()), "r2": r2}
+    def measure(self, outputs: Tensor, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
+        errors, target = (self.decode(outputs) - y).numpy(), y.double().numpy()
+        # Measured from one of its own rows, a constant target has a variance of exactly 0.
+        origin = np.zeros(envs)
+        origin[env] = target
+        target = target - origin[env]
+        variance = cell_means((target - cell_means(target, env, envs)[env]) ** 2, env, envs)
+        mse, mae = cell_means(errors**2, env, envs), cell_means(np.abs(errors), env, envs)
+        return {"mse": mse, "mae": mae, "r2": 1 - ratio(mse, variance)}
 
     def row_scores(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (self.decode(outputs) - y).square()

@@ -1,14 +1,16 @@
 """What tasks with several targets a row share. A network has one output for each."""
 
-import math
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tcri_lightning.core.spec import TargetSpec
 from tcri_lightning.core.tasks.base import Task, task_of
+from tcri_lightning.core.tasks.cells import Array, defined_mean
 from tcri_lightning.functional import Gap
 
 MAX_REPORTED = 10
@@ -23,8 +25,6 @@ class Several(Task):
 
     parts: Mapping[str, Task]
     single: ClassVar[type[Task]]
-    reported: ClassVar[str]
-    """The metric that is also given for each target, if there are few."""
 
     def __init__(self, spec: TargetSpec) -> None:
         super().__init__(spec)
@@ -56,21 +56,31 @@ class Several(Task):
         parts = enumerate(self.parts.values())
         return torch.stack([p.prepare(y[:, at], labels and labels[at]) for at, p in parts], 1)
 
-    def measure(self, outputs: Tensor, y: Tensor) -> dict[str, float]:
-        each = [part.measure(own, own_y) for part, own, own_y in self._each(outputs, y)]
-        found = {}
-        for metric in self.metrics:
-            defined = [values[metric] for values in each if math.isfinite(values[metric])]
-            found[metric] = sum(defined) / len(defined) if defined else math.nan
-        own = zip(self._own_metrics(), each, strict=False)
-        return found | {name: values[self.reported] for name, values in own}
+    def measure(self, outputs: Tensor, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
+        each = [part.measure(own, own_y, env, envs) for part, own, own_y in self._each(outputs, y)]
+        return self._combined(each)
 
-    def _own_metrics(self) -> list[str]:
-        few = self.outputs <= MAX_REPORTED
-        return [f"{self.reported}_{name}" for name in self.parts] if few else []
+    def _combined(self, each: list[dict[str, Array]]) -> dict[str, Array]:
+        """The targets' mean of each metric, and those that are given for each target."""
+        shared = [metric for metric in self.metrics if metric in each[0]]
+        found = {m: defined_mean(np.stack([values[m] for values in each], -1)) for m in shared}
+        return found | {name: each[at][m] for name, (at, m) in self._own_metrics().items()}
+
+    @abstractmethod
+    def reported(self, at: int) -> dict[str, str]:
+        """The metrics of one target that are also given alone, by the start of their name here."""
+
+    def _own_metrics(self) -> dict[str, tuple[int, str]]:
+        few = self.parts if self.outputs <= MAX_REPORTED else {}
+        return {
+            f"{start}_{name}": (at, metric)
+            for at, name in enumerate(few)
+            for start, metric in self.reported(at).items()
+        }
 
     def higher_is_better(self) -> dict[str, bool | None]:
-        own = dict.fromkeys(self._own_metrics(), self.metrics[self.reported])
+        each = [part.higher_is_better() for part in self.parts.values()]
+        own = {name: each[at][metric] for name, (at, metric) in self._own_metrics().items()}
         return super().higher_is_better() | own
 
     def row_scores(self, outputs: Tensor, y: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Exported programs, fed as their JSON file says, against `predict`."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from helpers import fit, patients, read_json, table_options
+from helpers import ROOT, fit, patients, read_json, table_options
 
 from tcri_lightning import ERM, ImageFolders, export, load, predict
 from tcri_lightning.data.images.pixels import ImageInputs
@@ -46,3 +48,22 @@ def test_images(frozen, photos, tiny_timm):
     paths = sorted((photos / "c").rglob("*.png"))
     inputs = ImageInputs(paths, 32).read(torch.arange(10), None).numpy()
     assert_both_give(inputs, predict(model, photos / "c")[["p_blue", "p_red"]].to_numpy())
+
+
+def test_the_manual_takes_raw_rows_through_onnxruntime_alone(tcri, tmp_path):
+    frame = patients(600)
+    frame[(frame.ill == "no") | (frame.index % 7 == 0)].to_csv("rare.csv", index=False)
+    tcri("fit", "--model=ERM", *table_options("rare.csv"), "--trainer.max_steps=40", "--run=run")
+    tcri("export", "--run", "run", "--output", "model.onnx")
+    (tmp_path / "model.json").unlink()
+    new = patients(200, seed=5)
+    new.loc[:1, "ward"] = ["unseen", " B  b"]
+    new.to_csv("new.csv", index=False)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/runs.md").read_text("utf-8"), re.S)
+    [code] = [block for block in blocks if "onnxruntime" in block]
+    assert "tcri" not in code and "torch" not in code
+    exec(code, made := {})
+    wanted = predict(load("run"), "new.csv")
+    np.testing.assert_allclose(made["probabilities"], wanted[["p_no", "p_yes"]], atol=1e-4)
+    assert made["predictions"] == wanted.prediction.tolist()
+    assert ((wanted.prediction == "yes") != (wanted.p_yes > 0.5)).any()

@@ -24,7 +24,9 @@ from tcri_lightning.core.spec import Split
 from tcri_lightning.data.inputs import Source
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import require, unknown
+from tcri_lightning.experiments import tables
 from tcri_lightning.runs import load, predict
+from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.folder import locked
 from tcri_lightning.shift.search import GUARD
 from tcri_lightning.training.threads import OneThreadIfSmall
@@ -38,11 +40,20 @@ class Run:
         model: The LightningModule, holding the chosen weights.
         notes: What reading the data inferred or left out.
         path: The run folder, if there is one.
+        constant: Like `scores`, for a prediction that ignores the inputs.
+        class_counts: By split, the rows of each class.
     """
 
     model: Algorithm
     notes: list[str]
     path: Path | None
+    constant: dict[str, Scores]
+    class_counts: dict[str, Any]
+
+    @property
+    def threshold(self) -> float | dict[str, float] | None:
+        """What turns probabilities into classes, as the option of that name takes it."""
+        return self.model.task.describe_threshold()
 
     @property
     def scores(self) -> dict[Split, Scores]:
@@ -80,12 +91,12 @@ class Comparison:
 
     @property
     def table(self) -> pd.DataFrame:
-        """Each method's score in each environment, and the mean and the worst, over seeds."""
+        """Each method's and reference's score in each environment, the mean and the worst."""
         rows = {
             name: found["envs"] | {"mean": found["mean"], "worst": found["worst"]}
-            for name, found in self.summary["methods"].items()
+            for name, found in tables.entries(self.summary).items()
         }
-        return pd.DataFrame(rows).T.map(lambda estimate: estimate["value"])
+        return pd.DataFrame(rows).T.map(lambda estimate: estimate["value"], na_action="ignore")
 
 
 def named_class(name: str | type[Any], home: Any, kind: str) -> type[Any]:
@@ -227,8 +238,9 @@ def fit(
         new_trainer(hardware, None, []).test(model, data, verbose=False)
         if folder:
             with locked(folder.path):
-                record_test(model, data.notes, folder, {})
-    return Run(model.eval(), notes, folder.path if folder else None)
+                record_test(model, data, folder, {})
+    beside = baseline(data, "train", "val", "test")
+    return Run(model.eval(), notes, folder.path if folder else None, **beside)
 
 
 def compare(
@@ -252,8 +264,8 @@ def compare(
         run: A folder for the trials and the report. Without one, they are not kept.
         seed: The search's seed.
         verbose: Print what was read.
-        options: Those of the command, such as models, trials, seeds and rule, and plain options of
-            the data, the Trainer and the methods.
+        options: Those of the command, such as models, trials, metric and rule, and plain options
+            of the data, the Trainer and the methods.
     """
     names = {field.name for field in fields(Contest)}
     contest = Contest(**{key: options.pop(key) for key in names & options.keys()})
@@ -264,7 +276,6 @@ def compare(
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(run or scratch).expanduser().absolute()
         summary = run_comparison(cli, options, contest, folder, print if verbose else silent)
-        best = Run(
-            load(folder / "best"), cli.datamodule.describe(), folder / "best" if run else None
-        )
+        beside, kept = baseline(cli.datamodule, "train", "val", "test"), folder / "best"
+        best = Run(load(kept), cli.datamodule.describe(), kept if run else None, **beside)
     return Comparison(best, summary, folder if run else None)

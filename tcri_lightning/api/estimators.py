@@ -1,6 +1,7 @@
 """The methods as scikit-learn estimators."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tcri_lightning import algorithms
 from tcri_lightning.api.calls import named_class
 from tcri_lightning.api.trainers import new_trainer
+from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place
 from tcri_lightning.datamodules import Table
 from tcri_lightning.runs import predict
 from tcri_lightning.training.threads import OneThreadIfSmall
@@ -70,6 +72,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(frame.shape[1])])
         return frame.set_axis(list(names), axis=1)
 
+    def _method_options(self) -> dict[str, Any]:
+        return self.method_args or {}
+
     def _fit(self, X: Any, y: Array, env: Any, group: Any) -> Self:
         frame = self._frame(X, reset=True)
         check_consistent_length(frame, y, env, group)
@@ -89,7 +94,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             seed=seed,
         )
         kind = named_class(self.method, algorithms, "method")
-        model = kind(backbone=copy.deepcopy(self.backbone), **self.method_args or {})
+        model = kind(backbone=copy.deepcopy(self.backbone), **self._method_options())
         model.seed = seed
         options = {"max_steps": self.max_steps, "enable_progress_bar": False}
         trainer = new_trainer(options | (self.trainer_args or {}), None, [OneThreadIfSmall(data)])
@@ -129,11 +134,55 @@ class DGRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 class DGClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """A method for one class a row, or for a matrix of 0 and 1 with a column per label.
 
+    Args:
+        class_weight: balanced, or a weight by class. For a matrix, by the column's number.
+        threshold: As for the methods, with the same keys as `class_weight`.
+
+    Attributes:
+        threshold_: The threshold that `predict` uses, or None if it picks the likeliest of many.
+
     Examples:
         >>> DGClassifier(method="TCRI").fit(X, y, env=sites).predict_proba(X_new)
     """
 
     task = "classification"
+
+    def __init__(
+        self,
+        method: str | type[algorithms.Algorithm] = "TCRI",
+        backbone: Any = None,
+        max_steps: int = 1500,
+        batch_size: int | None = None,
+        method_args: dict[str, Any] | None = None,
+        trainer_args: dict[str, Any] | None = None,
+        random_state: int | None = 0,
+        class_weight: ClassWeight = None,
+        threshold: Threshold = None,
+    ) -> None:
+        super().__init__(
+            method, backbone, max_steps, batch_size, method_args, trainer_args, random_state
+        )
+        self.class_weight, self.threshold = class_weight, threshold
+
+    def _method_options(self) -> dict[str, Any]:
+        """The method knows classes and labels by their places."""
+        options = dict(super()._method_options())
+        for name, own in (("class_weight", self.class_weight), ("threshold", self.threshold)):
+            given = options.get(name) if own is None else own
+            if isinstance(given, Mapping):
+                places = by_place(given, self.classes_.tolist(), "class")
+                given = {f"(y{at})" if self._labels else at: v for at, v in places.items()}
+            if given is not None:
+                options[name] = float(given) if isinstance(given, np.floating) else given
+        return options
+
+    @property
+    def threshold_(self) -> float | dict[Any, float] | None:
+        check_is_fitted(self, "model_")
+        found: float | dict[str, float] | None = self.model_.task.describe_threshold()
+        if not isinstance(found, dict):
+            return found
+        return dict(zip(self.classes_.tolist(), found.values(), strict=True))
 
     def fit(self, X: Any, y: Any, env: Any = None, group: Any = None) -> Self:
         """Train. `env` is each row's environment, and `group` ties rows in the validation split."""
@@ -151,9 +200,6 @@ class DGClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self._predict(X, "p_")
 
     def predict(self, X: Any) -> Array:
-        """The likeliest class, or for each label whether it is set."""
-        shares = self.predict_proba(X)
-        found: Array = (
-            (shares > 0.5).astype(int) if self._labels else self.classes_[shares.argmax(1)]
-        )
-        return found
+        """The class that `threshold_` gives, or for each label whether it is set."""
+        codes = self._predict(X, "prediction").astype(int)
+        return codes if self._labels else self.classes_[codes[:, 0]]

@@ -16,11 +16,12 @@ from tcri_lightning.datamodules import CausalChain
 from tcri_lightning.errors import require
 from tcri_lightning.experiments import table1
 from tcri_lightning.experiments.search import Fold, Search
-from tcri_lightning.experiments.trials import Trial
+from tcri_lightning.experiments.trials import Metric, Trial
 from tcri_lightning.runs import load
 from tcri_lightning.seeds import derive
 
 VARIANTS = ("random_envs", "noise", "as_printed", "steps")
+MSE = Metric("mse", higher=False)
 
 
 @dataclass(kw_only=True)
@@ -43,7 +44,7 @@ def _learned(trial: Trial) -> table1.Outcome:
     require(trial.succeeded, f"The run {trial.path} failed: {(trial.failure or {}).get('error')}")
     with torch.no_grad():
         at = load(trial.path)(torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]]))
-    train, test = (list(trial.errors(split).values()) for split in ("val", "test"))
+    train, test = (list(trial.errors(split, MSE).values()) for split in ("val", "test"))
     return table1.Outcome(train, test, (at[1:] - at[0]).tolist())
 
 
@@ -82,7 +83,15 @@ def reproduce(options: Reproduction, folder: Path, say: Say) -> dict[str, Any]:
     fold = Fold([], data.env_names("test"))
     vary = partial(_training_envs, options.random_envs)
     search = Search(
-        folder / "trials", base, methods, [fold], options.trials, options.seeds, vary=vary
+        folder / "trials",
+        base,
+        methods,
+        [fold],
+        options.trials,
+        options.seeds,
+        {"mse": MSE},
+        "mse",
+        vary=vary,
     )
     variant = {name: getattr(options, name) for name in VARIANTS}
     with searching.claimed(folder, variant | {"seed_everything": options.seed_everything}):

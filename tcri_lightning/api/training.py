@@ -15,6 +15,7 @@ from tcri_lightning.api.trainers import new_trainer
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import listing, require
 from tcri_lightning.runs import Board, SaveRun, load
+from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.checkpoints import read_checkpoint
 from tcri_lightning.runs.folder import RunFolder, locked, read_record
 from tcri_lightning.seeds import derive
@@ -96,7 +97,7 @@ def train(job: Job, folder: RunFolder, say: Say = silent, lock: bool = True) -> 
             require(not job.ckpt_path, f"{folder.path} is finished. Choose another --run.")
             say(f"{folder.path} already holds this run, finished.")
             if leads and not folder.results.exists():
-                folder.update_results(load(folder.model))
+                folder.update_results(load(folder.model), baseline(data, "train", "val"))
             return trainer
         start = folder.last if folder.last.exists() else job.ckpt_path
         # Setting up ahead of the Trainer puts every refusal before the first write.
@@ -162,13 +163,17 @@ def _check_start(job: Job, path: Path) -> None:
     )
 
 
-def record_test(model: Algorithm, notes: list[str], folder: RunFolder, changed: Config) -> None:
+def record_test(
+    model: Algorithm, data: MultiEnvDataModule, folder: RunFolder, changed: Config
+) -> None:
     """Save a model's test scores. Those on `changed` data do not replace the run's own."""
-    scores = model.scores["test"]
+    scores, beside = model.scores["test"], baseline(data, "test")
     if not changed:
-        folder.update_results(model, test=scores, test_notes=notes)
+        folder.update_results(model, beside, test=scores, test_notes=data.notes)
         return
     name = " ".join(f"--{key} {value}" for key, value in changed.items())
     earlier = read_record(folder.results) if folder.results.exists() else {}
     others = earlier.get("other_tests", {}) | {name: scores}
-    folder.update_results(model, other_tests=others, test=earlier.get("test", scores))
+    places = [name] if "test" in earlier else [name, "test"]
+    beside = {key: dict.fromkeys(places, each["test"]) for key, each in beside.items() if each}
+    folder.update_results(model, beside, other_tests=others, test=earlier.get("test", scores))

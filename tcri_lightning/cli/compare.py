@@ -27,6 +27,12 @@ def add_options(parser: Parser) -> None:
     )
     add("--trials", type=int, default=8, help="Trials per method. The first is its defaults.")
     add("--seeds", type=int, default=3, help="New seeds on which each winner is run again.")
+    add(
+        "--metric",
+        type=str | None,
+        help="What the rules compare: any metric that fit prints. By default mse or accuracy, and "
+        "for lopsided classes auroc, or balanced_accuracy if there are more than two.",
+    )
     add("--rule", type=RuleName, default="invariance", help="The rule that picks.")
     add(
         "--also",
@@ -50,8 +56,9 @@ def main(arguments: list[str]) -> None:
     folder, contest = Path(cli.config["run"]).expanduser().absolute(), gathered(Contest, cli.config)
     summary = run_comparison(cli, given, contest, folder, partial(print, flush=True))
     show_table(tables.title(summary), tables.methods_table(summary))
+    show_table("Every metric, as the mean over environments", tables.metrics_table(summary, "mean"))
     show_table("What each rule picks", tables.rules_table(summary))
-    print("", *report.headline(summary), sep="\n")
+    print("", *report.headline(summary), *summary["identical"], sep="\n")
     if failed := summary["failed"]:
         print(f"{len(failed)} run(s) failed, such as {failed[0]['trial']}: {failed[0]['error']}")
     print(f"\nThe report is {folder / 'report.html'}, and the pick is the run {folder / 'best'}.")

@@ -9,14 +9,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.core.results import Scores
+from tcri_lightning.core.spec import Split
+from tcri_lightning.core.tasks import Task
+from tcri_lightning.datamodules import MultiEnvDataModule
+from tcri_lightning.experiments.wording import counts_text, figure, threshold_text
+from tcri_lightning.runs.baseline import class_counts, constant_scores
 
 MAX_ROWS = 20
-
-
-def figure(value: float | None) -> str:
-    """A number to four digits, or a dash where it is undefined."""
-    return "-" if value is None else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
+MAX_METRICS = 16
+TITLES = {"val": "Validation rows of the training environments", "test": "Held-out environments"}
 
 
 def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
@@ -30,28 +33,63 @@ def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
-def show_scores(title: str, scores: Scores) -> None:
-    """Print a split's environments, with the worst by the first metric marked."""
-    first = next(iter(scores.values()))
-    names = list(first["envs"])
+def show_scores(split: Split, scores: Scores, task: Task, constant: Scores | None) -> None:
+    """Print a split's environments, with the worst by the main metric marked."""
+    if len(scores) > MAX_METRICS:
+        parts = task.higher_is_better().keys() - task.metrics.keys()
+        scores = {metric: summary for metric, summary in scores.items() if metric not in parts}
+    main, title = scores.get(task.main_metric) or next(iter(scores.values())), TITLES[split]
+    names = list(main["envs"])
     spaced = names[:: -(-len(names) // MAX_ROWS)]
-    rows = [["environment", *scores, ""]]
+    rows = [
+        [
+            "environment",
+            *(metric.replace("_", "\n", 1) if _wraps(metric) else metric for metric in scores),
+            "",
+        ]
+    ]
     for name in names:
-        worst = name == first["worst_env"]
+        worst = name == main["worst_env"]
         if worst or name in spaced:
             values = [figure(summary["envs"][name]) for summary in scores.values()]
-            rows.append([name, *values, "<- worst" * worst])
+            rows.append([name, *values, "<- worst" if worst else ""])
     if len(rows) <= len(names):
         title += f" ({len(rows) - 1} of {len(names)} shown; results.json has all)"
     rows.append(["mean", *(figure(summary["mean"]) for summary in scores.values())])
     rows.append(["worst", *(figure(summary["worst"]) for summary in scores.values())])
+    if constant:
+        means = (constant[metric]["mean"] if metric in constant else None for metric in scores)
+        rows.append(["constant", *map(figure, means)])
     show_table(title, rows)
+    if constant:
+        always = "the training rows' mean" if task.regression else "the majority class"
+        print(f"constant is the mean score of always predicting {always}.")
 
 
-def show_training(results: dict[str, Any]) -> None:
+def _wraps(metric: str) -> bool:
+    """Whether a header takes two lines, to spare a terminal's width."""
+    return sys.stdout.isatty() and len(metric) > 8
+
+
+def show_split(split: Split, model: Algorithm, data: MultiEnvDataModule) -> None:
+    """Print the scores that a model has just had on these data, and what to read them against."""
+    show_scores(split, model.scores[split], model.task, constant_scores(data, split))
+    _show_classes({split: class_counts(data, split)}, model.task.describe_threshold(), model.task)
+
+
+def _show_classes(counts: dict[str, Any], threshold: Any, task: Task) -> None:
+    for split, rows in (("train", "training"), ("val", "validation"), ("test", "held-out")):
+        if counts.get(split):
+            print(f"Class counts of the {rows} rows: {counts_text(counts[split])}.")
+    if said := threshold_text(threshold, task.classes):
+        print(said)
+
+
+def show_training(results: dict[str, Any], task: Task) -> None:
     """Print what `fit` found: validation scores, the step that was kept, and any verdict."""
     if "val" in results:
-        show_scores("Validation rows of the training environments", results["val"])
+        show_scores("val", results["val"], task, results.get("constant", {}).get("val"))
+    _show_classes(results.get("class_counts", {}), results.get("threshold"), task)
     if kept := results.get("selection"):
         reason = {
             "validation": "by validation loss",

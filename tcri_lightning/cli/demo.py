@@ -9,8 +9,10 @@ import torch
 from tcri_lightning.api.config.lightning_cli import TcriCLI
 from tcri_lightning.api.training import train
 from tcri_lightning.cli import COMMANDS
-from tcri_lightning.cli.console import figure, show_table
+from tcri_lightning.cli.console import show_table
+from tcri_lightning.experiments.wording import figure
 from tcri_lightning.runs import load
+from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.folder import RunFolder
 
 
@@ -30,7 +32,9 @@ def main(arguments: list[str]) -> None:
             train(cli.job(), folder)
             model = load(folder.path)
             cli.new_trainer(folder.path, []).test(model, cli.datamodule, verbose=False)
-            folder.update_results(model, test=model.scores["test"])
+            folder.update_results(
+                model, baseline(cli.datamodule, "test"), test=model.scores["test"]
+            )
             with torch.no_grad():
                 at = model(torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]]))
             val, test = model.scores["val"]["mse"], model.scores["test"]["mse"]

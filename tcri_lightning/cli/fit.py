@@ -7,6 +7,7 @@ from tcri_lightning.api.config.parser import Parser
 from tcri_lightning.api.training import find_folder, train
 from tcri_lightning.cli import COMMANDS
 from tcri_lightning.cli.console import show_training
+from tcri_lightning.core.tasks import task_of
 from tcri_lightning.errors import require
 from tcri_lightning.runs.folder import read_record
 
@@ -35,7 +36,7 @@ def main(arguments: list[str]) -> None:
     job.save_every, job.ckpt_path = cli.config["save_every"], cli.config["ckpt_path"]
     folder = find_folder(job, cli.config["run"])
     if train(job, folder, partial(print, flush=True)).is_global_zero:
-        show_training(read_record(folder.results))
+        show_training(read_record(folder.results), task_of(cli.datamodule.spec))
         print(f"\nThe run is in {folder.path}.")
         if folder.roles.exists():
             print(f"Every column's role is in {folder.roles}.")

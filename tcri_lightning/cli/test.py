@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 
 from tcri_lightning.api.training import record_test
-from tcri_lightning.cli.console import show_scores
+from tcri_lightning.cli.console import show_split
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.errors import require
 from tcri_lightning.runs.folder import locked
@@ -20,14 +20,14 @@ def main(arguments: list[str]) -> None:
     require(data.rows("test"), "No environment is held out. Name some in --data.test_envs.")
     data.check_test()
     own = folder.model.exists() and run.path.samefile(folder.model)
-    changed = {k: v for k, v in run.changed.items() if k not in INCIDENTAL}
+    changed = {k: v for k, v in run.changed.items() if k not in INCIDENTAL} | run.deciding
     trainer = run.cli.new_trainer(folder.path if own and not changed else None, [])
     with locked(folder.path) if own and trainer.is_global_zero else nullcontext():
         trainer.test(model, data, verbose=False)
         if not trainer.is_global_zero:
             return
         print(*data.notes, sep="\n", end="\n" if data.notes else "")
-        show_scores("Held-out environments", model.scores["test"])
+        show_split("test", model, data)
         if own:
-            record_test(model, data.notes, folder, changed)
+            record_test(model, data, folder, changed)
             print(f"\nSaved {'under other_tests ' if changed else ''}in {folder.results}.")

@@ -42,6 +42,7 @@ class Trained:
 
     Attributes:
         changed: The seed and data options that the command line changed.
+        deciding: The model's threshold, if the command line sets another.
     """
 
     model: Algorithm
@@ -86,15 +87,17 @@ class Trained:
         require(given.run or given.ckpt_path, f"Name the run, as in tcri {command} --run DIR.")
         self.path = Path(given.ckpt_path) if given.ckpt_path else self.folder.trained()
         backbone = None
+        deciding = {"threshold": named.pop("threshold")} if "threshold" in named else {}
         if named or cli.model is not None:
             checkpoint = read_checkpoint(self.path)
             if cli.model is not None:
                 named, backbone = model_options(cli.model, checkpoint), cli.model.given_backbone
             check_model(named, checkpoint, self.path)
             _import_named(named)
-        self.model = load(self.path, backbone)
+        self.model = load(self.path, backbone, **deciding)
         if cli.model is not None:
             self.model.own_metrics = cli.model.own_metrics
+        self.deciding = {f"model.{name}": value for name, value in deciding.items()}
         before = dict(flatten(saved if "data" in saved else stored))
         self.changed = {
             name: value

@@ -1,6 +1,6 @@
 """`tcri validate`."""
 
-from tcri_lightning.cli.console import show_scores
+from tcri_lightning.cli.console import show_split
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.errors import require
 
@@ -19,4 +19,4 @@ def main(arguments: list[str]) -> None:
     trainer = run.cli.new_trainer(None, [])
     trainer.validate(model, data, verbose=False)
     if trainer.is_global_zero:
-        show_scores("Validation rows of the training environments", model.scores["val"])
+        show_split("val", model, data)

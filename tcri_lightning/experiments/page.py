@@ -13,10 +13,10 @@ from tcri_lightning.files import write_text
 
 
 class Section(NamedTuple):
-    """A heading, with any of a paragraph, a table whose first row is its header, and a plot."""
+    """A heading, with any of paragraphs, a table whose first row is its header, and a plot."""
 
     title: str
-    text: str = ""
+    text: str | list[str] = ""
     rows: list[list[str]] | None = None
     plot: str | None = None
     numbers: bool = True

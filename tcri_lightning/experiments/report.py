@@ -1,5 +1,6 @@
 """The files that report a comparison."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ from tcri_lightning.errors import listing
 from tcri_lightning.experiments import tables
 from tcri_lightning.experiments.page import Section, embedded, plot_text, write_page
 from tcri_lightning.experiments.rules import label
+from tcri_lightning.experiments.wording import counts_text, metric_text, threshold_text
 from tcri_lightning.files import write_json, write_text
+
+MAX_COLUMNS = 15
 
 
 def settings_text(settings: dict[str, Any]) -> str:
@@ -19,24 +23,55 @@ def settings_text(settings: dict[str, Any]) -> str:
 
 
 def headline(summary: dict[str, Any]) -> list[str]:
-    """The pick, the reason for it, and how the methods stand against ERM."""
+    """The pick, the reason for it, and how the methods stand against ERM and the references."""
     best = summary["best"]
-    return [
-        f"The rule {label(summary['rule'])} picks {best['method']}, with "
+    lines = [
+        f"By {best['metric']}, the rule {label(summary['rule'])} picks {best['method']}, with "
         f"{settings_text(best['settings'])}: {best['reason']}.",
         summary["conclusion"],
+        summary["standing"],
     ]
+    if len(summary["folds"]) == 1 and (own := summary["rules"].get(summary["rule"])):
+        lines.append(
+            f"The picked trial itself has a mean {summary['metric']} of "
+            f"{tables.with_error(own['mean'])}. The main table is of its reruns on new seeds."
+        )
+    return [line for line in lines if line]
+
+
+def _pick(summary: dict[str, Any]) -> list[Section]:
+    deciding = threshold_text(summary["threshold"], summary["data"]["classes"])
+    sections = [Section("Verdict on the pick", [*summary["verdict"], deciding])]
+    if shares := list(summary["reliance"].items()):
+        rows = [[name, f"{share:.1%}"] for name, share in shares[:MAX_COLUMNS]]
+        if rest := shares[MAX_COLUMNS:]:
+            rows.append([f"{len(rest):,} others", f"{sum(share for _, share in rest):.1%}"])
+        text = "Each column's share of the change in the pick's outputs when it is shuffled."
+        sections.append(Section("What the pick relies on", text, [["column", "share"], *rows]))
+    return sections
+
+
+def _data(about: dict[str, Any]) -> Section:
+    rows = [["data", about["name"]], ["target", listing(about["target"])]]
+    if about["env"]:
+        rows.append(["environments", str(about["env"])])
+    for split, name in (("train", "training"), ("val", "validation"), ("test", "held-out")):
+        if counts := about["class_counts"].get(split):
+            rows.append([f"classes of the {name} rows", counts_text(counts)])
+    return Section("The data", about["notes"], rows, numbers=False)
 
 
 def _overview(summary: dict[str, Any]) -> str:
-    methods = summary["methods"]
+    methods = tables.entries(summary)
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(methods)), layout="constrained")
     for axes, kind in zip(figure.subplots(1, 2, sharey=True), ("mean", "worst"), strict=True):
         values, errors = (
             [found[kind][k] for found in methods.values()] for k in ("value", "error")
         )
-        axes.errorbar(values, range(len(values)), xerr=[2 * e for e in errors], fmt="o", capsize=3)
-        axes.set(xlabel=f"{kind} {summary['metric']}", ylim=(len(methods) - 0.5, -0.5))
+        for at, (value, error) in enumerate(zip(values, errors, strict=True)):
+            colour = "C0" if at < len(summary["methods"]) else "grey"
+            axes.errorbar(value, at, xerr=2 * error, fmt="o", capsize=3, color=colour)
+        axes.set(xlabel=plot_text(f"{kind} {summary['metric']}"), ylim=(len(methods) - 0.5, -0.5))
         axes.set_yticks(range(len(methods)), list(map(plot_text, methods)))
         if "ERM" in methods:
             axes.axvline(methods["ERM"][kind]["value"], color="grey", linestyle=":")
@@ -45,16 +80,19 @@ def _overview(summary: dict[str, Any]) -> str:
 
 def _by_environment(summary: dict[str, Any]) -> str:
     figure = Figure(figsize=(9, 4), layout="constrained")
-    axes, methods = figure.subplots(), summary["methods"]
-    envs = list(next(iter(methods.values()))["envs"])
+    axes, methods = figure.subplots(), tables.entries(summary)
+    envs = summary["envs"]
     for at, (name, found) in enumerate(methods.items()):
-        values = [estimate["value"] for estimate in found["envs"].values()]
+        values = [found["envs"].get(env, {}).get("value", math.nan) for env in envs]
         places = [index + 0.5 * ((at + 0.5) / len(methods) - 0.5) for index in range(len(envs))]
-        colour, marker = colormaps["tab10"](at % 10), "os^"[at // 10 % 3]
+        colour, marker = (
+            colormaps["tab10"](at % 10),
+            "os^"[at // 10 % 3] if name in summary["methods"] else "x",
+        )
         axes.plot(places, values, marker, color=colour, markersize=5, label=plot_text(name))
     ticks = range(0, len(envs), -(-len(envs) // 12))
     axes.set_xticks(ticks, [plot_text(envs[at][:24]) for at in ticks], rotation=20, ha="right")
-    axes.set_ylabel(summary["metric"])
+    axes.set_ylabel(plot_text(metric_text(summary["metric"])))
     figure.legend(loc="outside right upper", frameon=False)
     return embedded(figure)
 
@@ -65,10 +103,22 @@ def _sections(summary: dict[str, Any]) -> list[Section]:
         "Each ± is one standard error, over seeds and over rows together. The bars show two. "
         "Methods share their rows, so their differences are more precise than the bars suggest."
     )
+    plain = (
+        "References learn from the same training rows, are not tuned, and are never picked. The "
+        "constant predicts the training mean or the majority class; the others are scikit-learn's."
+    )
     sections = []
-    if summary["methods"]:
-        sections.append(Section(tables.title(summary), noise, table, _overview(summary)))
-        sections.append(Section("By environment", plot=_by_environment(summary)))
+    if tables.entries(summary):
+        text = [noise, plain, *summary["identical"]]
+        sections.append(Section(tables.title(summary), text, table, _overview(summary)))
+    sections += _pick(summary)
+    if tables.entries(summary):
+        means, worsts = (tables.metrics_table(summary, kind) for kind in ("mean", "worst"))
+        sections.append(Section("Every metric, as the mean over environments", rows=means))
+        if len(summary["envs"]) > 1:
+            sections.append(Section("Every metric, in its worst environment", rows=worsts))
+            sections.append(Section("By environment", plot=_by_environment(summary)))
+    sections.append(_data(summary["data"]))
     picks = "The scores here are those of the picked trials themselves, on the search's seed."
     sections.append(Section("What each rule picks", picks, tables.rules_table(summary)))
     winners = [["held out", "method", "settings", "folder in trials/"]]
@@ -95,7 +145,7 @@ def write_report(summary: dict[str, Any], folder: Path) -> None:
     write_text(folder / "table.csv", tables.as_csv(summary))
     write_text(folder / "table.md", tables.as_markdown(caption, table))
     write_text(folder / "table.tex", tables.as_latex(caption, table))
-    write_page(
-        folder / "report.html", "Comparison of methods", headline(summary), _sections(summary)
-    )
+    about = summary["data"]
+    title = f"Comparison of methods: predicting {listing(about['target'], 3)} in {about['name']}"
+    write_page(folder / "report.html", title, headline(summary), _sections(summary))
     write_json(folder / "summary.json", summary)

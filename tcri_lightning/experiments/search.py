@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tcri_lightning.errors import UserError
 from tcri_lightning.experiments import rules
 from tcri_lightning.experiments.spaces import Space, draw
-from tcri_lightning.experiments.trials import Trial, candidates
+from tcri_lightning.experiments.trials import Metric, Trial, candidates
 
 
 class Method(NamedTuple):
@@ -28,18 +28,22 @@ class Fold:
         test: The held-out environments.
         reported: Whether its winners are run again over seeds, for the report.
         trials: Its search.
+        metric: What its rules compared.
         picks: Each rule's pick across methods, with the reason.
         winners: Each method's best trial by the first rule.
         reruns: Each method's winner over new seeds.
+        references: Each reference over the same seeds.
     """
 
     train: list[str]
     test: list[str]
     reported: bool = True
     trials: list[Trial] = field(default_factory=list)
+    metric: str = ""
     picks: dict[str, tuple[Trial, str]] = field(default_factory=dict)
     winners: dict[str, Trial] = field(default_factory=dict)
     reruns: dict[str, list[Trial]] = field(default_factory=dict)
+    references: dict[str, list[Trial]] = field(default_factory=dict)
 
 
 @dataclass
@@ -55,6 +59,9 @@ class Search:
         folds: The last one's pick is the search's.
         trials: The trials per method and fold.
         seeds: The reruns of each winner.
+        metrics: All that the rules could compare, by name.
+        steady: The one for a fold whose validation rows leave another undefined.
+        wanted: The user's. Without one, each fold takes what suits its own training rows.
         rule_names: The first one picks. The others are shown beside it.
         vary: Data options that depend on a run's seed.
         ran: Every trial so far.
@@ -66,6 +73,9 @@ class Search:
     folds: list[Fold]
     trials: int
     seeds: int
+    metrics: dict[str, Metric]
+    steady: str
+    wanted: str | None = None
     rule_names: Sequence[str] = ("invariance", "mean", "worst")
     vary: Callable[[int], dict[str, Any]] = lambda seed: {}
     ran: dict[str, Trial] = field(default_factory=dict)
@@ -74,6 +84,11 @@ class Search:
     def seed(self) -> int:
         """The seed of the draws and of every trial. Reruns take the following ones."""
         return int(self.base["seed_everything"])
+
+    @property
+    def rerun_seeds(self) -> range:
+        """The seeds of each winner's reruns."""
+        return range(self.seed + 1, self.seed + 1 + self.seeds)
 
     def trial(self, method: str, settings: dict[str, Any], test: list[str], seed: int) -> Trial:
         """The trial with these options."""
@@ -121,7 +136,7 @@ class Search:
         """Search, pick and rerun. `execute` brings trials to their end."""
         first = self.first_stage()
         execute(first)
-        seeds = range(self.seed + 1, self.seed + 1 + self.seeds)
+        seeds = self.rerun_seeds
         for fold in self.folds:
             self._pick(fold)
             for name, winner in fold.winners.items() if fold.reported else ():
@@ -135,20 +150,28 @@ class Search:
         if not trials:
             failure = fold.trials[0].failure or {"error": "it was interrupted."}
             raise UserError(f"Every trial failed. The first: {failure['error']}")
-        left_out = {}
+        first = next(iter(trials.values()))
+        meant = self.metrics[self.wanted or first.main_metric]
+        metric = meant if first.errors("val", meant) else self.metrics[self.steady]
+        fold.metric, left_out = metric.name, {}
         for name, trial in trials.items():
             inner = self._inner(fold, trial)
             if inner and all(run.succeeded for run in inner.values()):
-                left_out[name] = sum(r.errors("test")[env] for env, r in inner.items()) / len(inner)
-        blind = candidates(list(trials.values()), left_out)
+                each = [run.errors("test", metric).get(env) for env, run in inner.items()]
+                if scored := [error for error in each if error is not None]:
+                    left_out[name] = sum(scored) / len(scored)
+        blind = candidates(list(trials.values()), metric, left_out)
 
         def choose(rule: str, among: list[rules.Candidate]) -> tuple[Trial, str]:
             if rule == "oracle" and fold.test:
-                errors = {name: max(t.errors("test").values()) for name, t in trials.items()}
+                seen = meant if first.errors("test", meant) else self.metrics[self.steady]
+                errors = {name: max(t.errors("test", seen).values()) for name, t in trials.items()}
                 name, reason = rules.oracle(among, errors)
             else:
                 # With nothing held out, an oracle has nothing to look at.
                 name, reason = rules.BLIND.get(rule, rules.invariance)(among)
+                if metric != meant:
+                    reason += f" ({meant.name} is undefined on the validation rows)"
             return trials[name], reason
 
         fold.picks = {rule: choose(rule, blind) for rule in self.rule_names}

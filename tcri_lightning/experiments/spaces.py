@@ -12,6 +12,8 @@ from tcri_lightning.seeds import derive
 
 Space = dict[str, Any]
 BUILT_IN = Path(__file__).with_name("spaces.yaml")
+MAPPINGS = ("backbone_args", "class_weight", "threshold")
+"""Options whose values can themselves be mappings."""
 
 
 def read_spaces(path: Path) -> dict[str, Space]:
@@ -37,11 +39,15 @@ def draw(space: Space, seed: int, number: int) -> dict[str, Any]:
     """
     settings = {}
     for name, choices in space.items():
-        if not isinstance(choices, dict) or name == "backbone_args":
+        if not isinstance(choices, dict) or (name in MAPPINGS and not _is_range(choices)):
             settings[name] = choices
         elif number:
             settings[name] = _value(choices, random.Random(derive(seed, number, name)))
     return settings
+
+
+def _is_range(choices: dict[str, Any]) -> bool:
+    return any(isinstance(choices.get(kind), list) for kind in ("choice", "log", "uniform"))
 
 
 def _value(choices: dict[str, Any], rng: random.Random) -> Any:

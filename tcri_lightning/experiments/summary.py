@@ -1,45 +1,89 @@
 """A finished search as plain data: `summary.json`."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tcri_lightning.core.spec import FORMAT
-from tcri_lightning.errors import listing
-from tcri_lightning.experiments import uncertainty
+from tcri_lightning.experiments import findings, uncertainty
 from tcri_lightning.experiments.search import Search
-from tcri_lightning.experiments.trials import Trial
-from tcri_lightning.experiments.uncertainty import Runs
+from tcri_lightning.experiments.trials import Metric, Samples, Trial
+from tcri_lightning.experiments.uncertainty import Estimate
+
+Seeds = dict[int, list[Trial]]
+"""For each seed, its trial in every fold."""
 
 
-def _rows(trials: list[Trial], split: str) -> dict[str, Any]:
-    """The row scores of one seed, from its trial in each fold."""
-    found = {}
-    for trial in trials:
-        rows = trial.rows()
-        for index, env in enumerate(trial.errors(split)):
-            own = rows["scores_env"] == index
-            found[env] = rows["scores"][own].astype(float)
-            if "scores_groups" in rows:
-                found[env] = uncertainty.by_group(found[env], rows["scores_groups"][own])
-    return found
+class _Measured(NamedTuple):
+    """A row of the report: by seed and metric, the samples of all folds' environments."""
+
+    seeds: dict[int, dict[str, Samples]]
+
+    def runs(self, metric: str) -> dict[int, dict[str, Any]]:
+        """The seeds on whose rows the metric is defined."""
+        found = {seed: each.get(metric) for seed, each in self.seeds.items()}
+        return {seed: samples.rows for seed, samples in found.items() if samples and samples.rows}
+
+    def unseen(self, metric: str) -> dict[str, float]:
+        each = [samples[metric].unseen for samples in self.seeds.values() if metric in samples]
+        return {env: error for errors in each for env, error in errors.items()}
 
 
-def _reruns(search: Search, method: str, split: str) -> dict[int, dict[str, Any]]:
-    """By seed, the reruns that succeeded in every fold."""
-    folds = [fold.reruns.get(method, []) for fold in search.folds if fold.reported]
+def _measured(seeds: Seeds, split: str, metrics: list[str]) -> _Measured:
+    found: dict[int, dict[str, Samples]] = {seed: {} for seed in seeds}
+    for seed, trials in seeds.items():
+        for trial in trials:
+            for metric, samples in trial.samples(split, metrics).items():
+                joined = found[seed].setdefault(metric, Samples({}, {}))
+                joined.rows.update(samples.rows)
+                joined.unseen.update(samples.unseen)
+    return _Measured(found)
+
+
+def _whole_seeds(folds: list[list[Trial]]) -> Seeds:
+    """The seeds that succeeded in every fold."""
+    each = enumerate(zip(*folds, strict=False))
+    return {seed: list(trials) for seed, trials in each if all(t.succeeded for t in trials)}
+
+
+def _overall(row: _Measured, metric: Metric) -> dict[str, Estimate]:
+    runs, unseen = list(row.runs(metric.name).values()), row.unseen(metric.name)
     return {
-        seed: _rows(list(trials), split)
-        for seed, trials in enumerate(zip(*folds, strict=False))
-        if all(trial.succeeded for trial in trials)
+        "mean": uncertainty.mean(runs, unseen),
+        "worst": uncertainty.worst(runs, metric.higher, unseen),
     }
 
 
-def _scores(runs: Runs, higher: bool) -> dict[str, Any]:
-    return {
-        "seeds": len(runs),
-        "envs": {env: uncertainty.in_env(runs, env) for env in runs[0]},
-        "mean": uncertainty.mean(runs),
-        "worst": uncertainty.worst(runs, higher),
-    }
+def _scores(row: _Measured, metric: Metric) -> dict[str, Any]:
+    runs, unseen = list(row.runs(metric.name).values()), row.unseen(metric.name)
+    envs = dict.fromkeys(env for run in runs for env in run)
+    each = {env: uncertainty.in_env(runs, env, unseen) for env in envs}
+    return {"seeds": len(runs), "envs": each, **_overall(row, metric)}
+
+
+def _gain(
+    own: _Measured, other: _Measured, metric: Metric, kind: Literal["mean", "worst"]
+) -> tuple[Estimate, int] | None:
+    """How much better one row is than another, and the seeds that they share."""
+    a, b = own.runs(metric.name), other.runs(metric.name)
+    if not (seeds := sorted(a.keys() & b.keys())):
+        return None
+    pair = [a[seed] for seed in seeds], [b[seed] for seed in seeds]
+    return uncertainty.gain(*pair, kind, metric.higher, other.unseen(metric.name)), len(seeds)
+
+
+def _against_erm(own: _Measured, erm: _Measured, metric: Metric, rivals: int) -> dict[str, Any]:
+    gains = {"mean": _gain(own, erm, metric, "mean"), "worst": _gain(own, erm, metric, "worst")}
+    found = {kind: gain for kind, gain in gains.items() if gain}
+    beats = [k for k, (g, seeds) in found.items() if uncertainty.beyond_noise(g, 2 * rivals, seeds)]
+    return {"gain_over_erm": {k: g for k, (g, _) in found.items()}, "beats_erm": beats}
+
+
+def _against_pick(own: _Measured, pick: _Measured, metric: Metric, rivals: int) -> dict[str, Any]:
+    if not (found := _gain(own, pick, metric, "mean")):
+        return {}
+    gain, seeds = found
+    apart = uncertainty.beyond_noise(gain | {"value": abs(gain["value"])}, rivals, seeds)
+    stands = "ahead" if gain["value"] > 0 else "behind"
+    return {"gain_over_pick": gain, "stands": stands if apart else "level"}
 
 
 def _described(trial: Trial, reason: str | None = None) -> dict[str, Any]:
@@ -47,64 +91,79 @@ def _described(trial: Trial, reason: str | None = None) -> dict[str, Any]:
     return described | ({"reason": reason} if reason else {})
 
 
-def _conclusion(methods: dict[str, Any], split: str) -> str:
-    if split == "val":
-        return (
-            "No environment was held out. These are validation scores, which favour spurious "
-            "features and do not show how a method does in a new environment."
-        )
-    if "ERM" not in methods or len(methods) == 1:
-        return "ERM was not compared with another method."
-    better = {
-        kind: [name for name, found in methods.items() if kind in found.get("beats_erm", [])]
-        for kind in ("worst", "mean")
-    }
-    where = {"worst": "in the worst environment", "mean": "on average"}
-    said = [f"{where[kind]}: {listing(names, 99)}" for kind, names in better.items() if names]
-    if not said:
-        return "Nothing beats ERM beyond noise, on average or in the worst environment."
-    return f"Better than ERM beyond noise {'; '.join(said)}."
+def _pooled(seeds: Seeds) -> bool:
+    verdicts = [trial.verdict for trials in seeds.values() for trial in trials]
+    return all(verdict and verdict["predictor"] == "pooled" for verdict in verdicts)
 
 
-def summarize(search: Search) -> dict[str, Any]:
-    """Each method's scores over seeds, each rule's pick, the winners and the failures."""
+def _reported_metric(search: Search, split: str) -> Metric:
+    """The user's metric, or the one for lopsided classes if any fold has them, if it is defined."""
+    firsts = [(fold, next(iter(fold.winners.values()))) for fold in search.folds]
+    suited = {search.wanted or trial.main_metric for _, trial in firsts}
+    metric = [metric for name, metric in search.metrics.items() if name in suited][-1]
+    defined = any(trial.errors(split, metric) for fold, trial in firsts if fold.reported)
+    return metric if defined else search.metrics[search.steady]
+
+
+def summarize(search: Search, shown: list[Metric]) -> dict[str, Any]:
+    """Each method's and reference's scores over seeds, each rule's pick, winners and failures.
+
+    Args:
+        search: It has run.
+        shown: The metrics to give beside the main one.
+    """
     reported = [fold for fold in search.folds if fold.reported]
     split, rule = "test" if reported[0].test else "val", search.rule_names[0]
     best, reason = search.folds[-1].picks[rule]
-    metric, higher = best.metric
-    runs = {name: found for name in search.methods if (found := _reruns(search, name, split))}
-    methods = {name: _scores(list(found.values()), higher) for name, found in runs.items()}
-    for name in runs.keys() - {"ERM"} if "ERM" in runs and split == "test" else ():
-        if seeds := sorted(runs[name].keys() & runs["ERM"].keys()):
-            own, erm = ([runs[method][seed] for seed in seeds] for method in (name, "ERM"))
-            gains = {
-                "mean": uncertainty.gain(own, erm, "mean", higher),
-                "worst": uncertainty.gain(own, erm, "worst", higher),
-            }
-            count = 2 * (len(runs) - 1)
-            beats = [k for k, g in gains.items() if uncertainty.beyond_noise(g, count, len(seeds))]
-            methods[name] |= {"gain_over_erm": gains, "beats_erm": beats}
-    conclusion = _conclusion(methods, split)
+    metric = _reported_metric(search, split)
+    shown = list(dict.fromkeys([metric, *shown]))
+
+    def rows(each: dict[str, Seeds]) -> dict[str, _Measured]:
+        found = {k: _measured(seeds, split, [m.name for m in shown]) for k, seeds in each.items()}
+        return {name: row for name, row in found.items() if row.runs(metric.name)}
+
+    def scored(row: _Measured) -> dict[str, Any]:
+        defined = [m for m in shown if row.runs(m.name)]
+        return _scores(row, metric) | {"metrics": {m.name: _overall(row, m) for m in defined}}
+
+    reruns = {n: _whole_seeds([f.reruns.get(n, []) for f in reported]) for n in search.methods}
+    plain = {n: _whole_seeds([f.references[n] for f in reported]) for n in reported[0].references}
+    ours, theirs = rows(reruns), rows(plain)
+    methods, references = ({name: scored(row) for name, row in e.items()} for e in (ours, theirs))
+    for name in ours.keys() - {"ERM"} if "ERM" in ours and split == "test" else ():
+        methods[name] |= _against_erm(ours[name], ours["ERM"], metric, len(ours) - 1)
+    for name in theirs if best.method in ours else ():
+        references[name] |= _against_pick(theirs[name], ours[best.method], metric, len(theirs))
+    conclusion = findings.conclusion(methods, split)
     if search.seeds == 1 and split == "test":
         conclusion += " With one seed, the noise of training is not counted."
+    picked = rows({r: {0: [fold.picks[r][0] for fold in reported]} for r in search.rule_names})
+    pooled = {name for name in ours if _pooled(reruns[name])}
+    measured = [t for fold in reported for each in fold.references.values() for t in each]
     return {
         "format": FORMAT,
-        "metric": metric,
+        "metric": metric.name,
+        "metrics": [each.name for each in shown],
         "split": split,
+        "envs": [env for f in reported for env in f.picks[rule][0].scores(split, metric.name)],
         "rule": rule,
         "oracle": rule == "oracle",
         "trials": search.trials,
         "seeds": search.seeds,
-        "best": _described(best, reason),
+        "best": _described(best, reason) | {"metric": search.folds[-1].metric},
         "conclusion": conclusion,
+        "standing": findings.standing(best.method, references, metric.name),
+        "identical": findings.identical_rows(methods | references, metric.name, pooled),
+        "verdict": _verdict(best, search.folds[-1].winners),
         "methods": methods,
+        "references": references,
         "rules": {
             name: {
                 "oracle": name == "oracle",
                 "picks": [_described(*fold.picks[name]) for fold in reported],
-                **_scores([_rows([fold.picks[name][0] for fold in reported], split)], higher),
+                **_scores(row, metric),
             }
-            for name in search.rule_names
+            for name, row in picked.items()
         },
         "folds": [
             {"test_envs": f.test, "winners": {k: _described(t) for k, t in f.winners.items()}}
@@ -112,7 +171,18 @@ def summarize(search: Search) -> dict[str, Any]:
         ],
         "failed": [
             _described(trial) | {"error": (trial.failure or {}).get("error", "It did not end.")}
-            for trial in search.ran.values()
+            for trial in [*search.ran.values(), *measured]
             if not trial.succeeded
         ],
     }
+
+
+def _verdict(best: Trial, winners: dict[str, Trial]) -> list[str]:
+    """The pick's own verdict, or its gap and what another method's verdict says of the data."""
+    if best.verdict:
+        return list(best.verdict["summary"])
+    said = [findings.invariance(best.record.get("gap"))]
+    for name, winner in winners.items():
+        if winner.verdict:
+            said.append(f"Of {name}'s best trial: {' '.join(winner.verdict['summary'])}")
+    return said

@@ -8,6 +8,7 @@ from typing import Any
 
 from tcri_lightning.experiments.rules import label
 from tcri_lightning.experiments.uncertainty import Estimate
+from tcri_lightning.experiments.wording import metric_text
 from tcri_lightning.files import spreadsheet_text
 
 Rows = list[list[str]]
@@ -24,37 +25,53 @@ _LATEX = {
 }
 
 
-def with_error(found: Estimate) -> str:
-    """A value and its standard error, to the error's second digit."""
+def with_error(found: Estimate | None) -> str:
+    """A value and its standard error, to the error's second digit, or a dash if it is undefined."""
+    if found is None:
+        return "-"
     value, error = found["value"], found["error"]
-    digits = min(12, max(0, 1 - math.floor(math.log10(error)))) if error else 3
+    exact = error <= 1e-12 * abs(value)
+    digits = 3 if exact else min(12, max(0, 1 - math.floor(math.log10(error))))
     return f"{value:.{digits}f} ± {error:.{digits}f}"
 
 
 def title(summary: dict[str, Any]) -> str:
     """What the main table shows."""
     rows = "held-out environments" if summary["split"] == "test" else "validation rows"
-    metric = {"mse": "MSE", "accuracy": "Accuracy"}[summary["metric"]]
+    metric = metric_text(summary["metric"])
     return (
         f"{metric} on {rows}, over {summary['seeds']} new seed(s); rule: {label(summary['rule'])}"
     )
 
 
-def _name(summary: dict[str, Any], method: str) -> str:
-    return f"{method} (oracle)" if summary["oracle"] else method
+def entries(summary: dict[str, Any]) -> dict[str, Any]:
+    """The methods' scores, then the references', under names that mark the latter."""
+    marked = {f"{name} (reference)": found for name, found in summary["references"].items()}
+    return dict(summary["methods"]) | marked
 
 
-def _envs(summary: dict[str, Any]) -> list[str]:
-    return list(summary["rules"][summary["rule"]]["envs"])
+def _name(summary: dict[str, Any], entry: str) -> str:
+    return f"{entry} (oracle)" if summary["oracle"] and entry in summary["methods"] else entry
 
 
 def methods_table(summary: dict[str, Any], every_env: bool = False) -> Rows:
     """Methods by environments. Many environments are left out, unless `every_env` is set."""
-    envs = _envs(summary) if every_env or len(_envs(summary)) <= MAX_ENVS else []
+    envs = summary["envs"] if every_env or len(summary["envs"]) <= MAX_ENVS else []
     rows = [["method", *envs, "mean", "worst"]]
-    for name, found in summary["methods"].items():
-        cells = [*(found["envs"][env] for env in envs), found["mean"], found["worst"]]
+    for name, found in entries(summary).items():
+        cells = [*map(found["envs"].get, envs), found["mean"], found["worst"]]
         rows.append([_name(summary, name), *map(with_error, cells)])
+    return rows
+
+
+def metrics_table(summary: dict[str, Any], kind: str) -> Rows:
+    """Metrics by methods, as the `mean` over environments or in the `worst` one."""
+    each = entries(summary)
+    rows = [["metric", *(_name(summary, name) for name in each)]]
+    for metric in summary["metrics"]:
+        cells = [found["metrics"].get(metric, {}).get(kind) for found in each.values()]
+        if any(cells):
+            rows.append([metric, *map(with_error, cells)])
     return rows
 
 
@@ -69,14 +86,14 @@ def rules_table(summary: dict[str, Any]) -> Rows:
 
 def as_csv(summary: dict[str, Any]) -> str:
     """Methods by environments, as numbers, with each standard error in a column of its own."""
-    names = [*_envs(summary), "mean", "worst"]
+    names = [*summary["envs"], "mean", "worst"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     header = ["method", *names, *(f"{name} (standard error)" for name in names)]
     writer.writerow(map(spreadsheet_text, header))
-    for name, found in summary["methods"].items():
-        cells = [*found["envs"].values(), found["mean"], found["worst"]]
-        numbers = [cell[key] for key in ("value", "error") for cell in cells]
+    for name, found in entries(summary).items():
+        cells = [*map(found["envs"].get, summary["envs"]), found["mean"], found["worst"]]
+        numbers = [cell and cell[key] for key in ("value", "error") for cell in cells]
         writer.writerow([spreadsheet_text(_name(summary, name)), *numbers])
     return text.getvalue()
 

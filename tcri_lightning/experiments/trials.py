@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,34 @@ from numpy.typing import NDArray
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import task_like
 from tcri_lightning.experiments.rules import Candidate
-from tcri_lightning.runs.folder import read_record
+from tcri_lightning.experiments.uncertainty import by_group
+from tcri_lightning.runs.folder import RunFolder, read_record
 from tcri_lightning.runs.records import RECORD, ROWS
 from tcri_lightning.seeds import derive
 from tcri_lightning.shift.separation import measure_separation
 
 FAILURE = "failure.json"
+SHARED_WEIGHT = 40
+"""With about 20 rows of the rarer of two classes, an environment's own score counts by half."""
+
+
+class Metric(NamedTuple):
+    """A metric's name, and whether higher is better."""
+
+    name: str
+    higher: bool
+
+
+class Samples(NamedTuple):
+    """One metric in the environments where it is defined.
+
+    Attributes:
+        rows: Independent values whose mean is the score, and whose spread gives its error.
+        unseen: The further standard error that they cannot show.
+    """
+
+    rows: dict[str, NDArray[Any]]
+    unseen: dict[str, float]
 
 
 @dataclass
@@ -43,7 +65,7 @@ class Trial:
     def name(self) -> str:
         """The folder's name."""
         checksum = derive(json.dumps(self.key, sort_keys=True)) % 16**12
-        return f"{self.method.rpartition('.')[2]}-{checksum:012x}"
+        return f"{self.method.rpartition('.')[2].replace(' ', '_')}-{checksum:012x}"
 
     @property
     def path(self) -> Path:
@@ -84,18 +106,66 @@ class Trial:
         return Outputs(values, y, env, task_like(values, y), groups)
 
     @cached_property
-    def metric(self) -> tuple[str, bool]:
-        """The metric that comparisons use, and whether higher is better."""
-        return next(iter(self.outputs().task.metrics.items()))
+    def verdict(self) -> dict[str, Any] | None:
+        """Its method's verdict, if that gives one."""
+        return read_record(RunFolder(self.path).results).get("verdict")
 
-    def errors(self, split: str) -> dict[str, float]:
-        """Each environment's MSE or error rate."""
-        name, higher = self.metric
-        scores = self.record[split][name]["envs"]
-        return {env: 1 - value if higher else value for env, value in scores.items()}
+    @property
+    def main_metric(self) -> str:
+        """The metric that suits its training rows. Format 1 compared by the first."""
+        return str(self.record.get("metric") or next(iter(self.record["val"])))
+
+    def scores(self, split: str, metric: str) -> dict[str, float | None]:
+        """A metric in each environment."""
+        scores = self.record[split]
+        # A class that only the held-out environment has gets no recall.
+        absent = dict.fromkeys(next(iter(scores.values()))["envs"])
+        return dict(scores[metric]["envs"]) if metric in scores else absent
+
+    def errors(self, split: str, metric: Metric) -> dict[str, float]:
+        """A metric turned so that lower is better, in the environments where it is defined."""
+        scores = self.scores(split, metric.name)
+        return {env: 1 - v if metric.higher else v for env, v in scores.items() if v is not None}
+
+    def validation_errors(self, metric: Metric) -> list[float]:
+        """`errors` for the rules. An environment with few rows of a class counts for little.
+
+        Otherwise one rare row would decide which environment is the worst, and so the pick.
+        """
+        errors, unseen = self.errors("val", metric), self.record.get("val_unseen", {})
+        if metric.name not in unseen:
+            return list(errors.values())
+        doubts = dict(zip(self.scores("val", metric.name), unseen[metric.name], strict=True))
+        own, weights = np.array([[error, 1 / doubts[env]] for env, error in errors.items()]).T
+        shared = np.average(own, weights=weights)
+        return list(shared + (own - shared) * weights / (weights + SHARED_WEIGHT))
+
+    def samples(self, split: str, metrics: list[str]) -> dict[str, Samples]:
+        """Those of these metrics whose errors it can give, on the split that it reports."""
+        rows = self.rows()
+        # Format 1 kept the first metric alone.
+        kept = rows["metrics"].tolist() if "metrics" in rows else list(self.record[split])[:1]
+        order = np.argsort(rows["scores_env"], kind="stable")
+        members = np.split(order, np.bincount(rows["scores_env"]).cumsum()[:-1])
+        found = {}
+        for metric in [metric for metric in metrics if metric in kept]:
+            at = kept.index(metric)
+            samples = found[metric] = Samples({}, {})
+            for index, (env, value) in enumerate(self.scores(split, metric).items()):
+                if value is None:
+                    continue
+                if at:
+                    moved = rows["deviations"][at, index]
+                    samples.rows[env] = value + moved[~np.isnan(moved)]
+                    samples.unseen[env] = float(rows["unseen"][at, index])
+                    continue
+                own = rows["scores"][members[index]].astype(float)
+                groups = rows.get("scores_groups")
+                samples.rows[env] = own if groups is None else by_group(own, groups[members[index]])
+        return found
 
 
-def candidates(trials: list[Trial], left_out: dict[str, float]) -> list[Candidate]:
+def candidates(trials: list[Trial], metric: Metric, left_out: dict[str, float]) -> list[Candidate]:
     """What the rules may know of trials that share their validation rows.
 
     If a TCRI trial isolated a signal that shifts, every trial is tested for using it.
@@ -111,7 +181,7 @@ def candidates(trials: list[Trial], left_out: dict[str, float]) -> list[Candidat
         separated = {trial.name: dependence(trial)[0] <= limit for trial in trials}
     found = []
     for trial in trials:
-        errors, gap = list(trial.errors("val").values()), trial.record.get("gap")
+        errors, gap = trial.validation_errors(metric), trial.record.get("gap")
         found.append(
             Candidate(
                 trial.name,

@@ -1,6 +1,8 @@
 """Scores with their standard errors over seeds and over rows."""
 
 import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -8,7 +10,10 @@ from numpy.typing import NDArray
 from scipy import stats
 
 Runs = list[dict[str, NDArray[Any]]]
-"""For each seed, each environment's scores row by row."""
+"""For each seed, each environment's scores row by row, or other values that behave like them."""
+Unseen = Mapping[str, float]
+"""By environment, a standard error that its rows' spread does not show."""
+_NONE: Unseen = MappingProxyType({})
 
 
 class Estimate(TypedDict):
@@ -29,9 +34,9 @@ def _estimate(values: list[float], row_variances: list[float]) -> Estimate:
     )
 
 
-def _variance(rows: NDArray[Any]) -> float:
+def _variance(rows: NDArray[Any], unseen: float) -> float:
     """Of the mean of these rows."""
-    return float(np.var(rows)) / max(1, len(rows) - 1)
+    return float(np.var(rows)) / max(1, len(rows) - 1) + unseen**2
 
 
 def by_group(rows: NDArray[Any], groups: NDArray[Any]) -> NDArray[Any]:
@@ -45,34 +50,43 @@ def _worst(run: dict[str, NDArray[Any]], higher: bool) -> str:
     return (min if higher else max)(run, key=lambda env: run[env].mean())
 
 
-def in_env(runs: Runs, env: str) -> Estimate:
-    """One environment's score."""
-    return _estimate([run[env].mean() for run in runs], [_variance(run[env]) for run in runs])
+def _in_envs(pairs: list[tuple[dict[str, NDArray[Any]], str]], unseen: Unseen) -> Estimate:
+    values = [run[env].mean() for run, env in pairs]
+    return _estimate(values, [_variance(run[env], unseen.get(env, 0)) for run, env in pairs])
 
 
-def mean(runs: Runs) -> Estimate:
+def in_env(runs: Runs, env: str, unseen: Unseen = _NONE) -> Estimate:
+    """One environment's score, over the seeds that have one."""
+    return _in_envs([(run, env) for run in runs if env in run], unseen)
+
+
+def mean(runs: Runs, unseen: Unseen = _NONE) -> Estimate:
     """The mean over environments."""
     values = [float(np.mean([rows.mean() for rows in run.values()])) for run in runs]
-    return _estimate(values, [sum(map(_variance, run.values())) / len(run) ** 2 for run in runs])
+    sums = [sum(_variance(run[env], unseen.get(env, 0)) for env in run) for run in runs]
+    return _estimate(values, [total / len(run) ** 2 for total, run in zip(sums, runs, strict=True)])
 
 
-def worst(runs: Runs, higher: bool) -> Estimate:
+def worst(runs: Runs, higher: bool, unseen: Unseen = _NONE) -> Estimate:
     """Each seed's worst environment. `higher` says whether higher scores are better."""
-    return in_env([{"": run[_worst(run, higher)]} for run in runs], "")
+    return _in_envs([(run, _worst(run, higher)) for run in runs], unseen)
 
 
-def gain(runs: Runs, baseline: Runs, kind: Literal["mean", "worst"], higher: bool) -> Estimate:
+def gain(
+    runs: Runs, baseline: Runs, kind: Literal["mean", "worst"], higher: bool, unseen: Unseen = _NONE
+) -> Estimate:
     """How much better `runs` are than the `baseline`, paired by seed and, where it can be, row."""
     sign = 1 if higher else -1
     pairs = list(zip(runs, baseline, strict=True))
     if kind == "mean":
-        return mean([{env: sign * (a[env] - b[env]) for env in a} for a, b in pairs])
+        return mean([{env: sign * (a[env] - b[env]) for env in a} for a, b in pairs], unseen)
     values, variances = [], []
     for a, b in pairs:
         own, other = _worst(a, higher), _worst(b, higher)
         values.append(sign * (a[own].mean() - b[other].mean()))
-        apart = _variance(a[own]) + _variance(b[other])
-        variances.append(_variance(a[own] - b[own]) if own == other else apart)
+        doubt = unseen.get(own, 0)
+        apart = _variance(a[own], doubt) + _variance(b[other], unseen.get(other, 0))
+        variances.append(_variance(a[own] - b[own], doubt) if own == other else apart)
     return _estimate(values, variances)
 
 

@@ -77,7 +77,8 @@ def load(run: str | Path, backbone: nn.Module | None = None, **given: Any) -> Al
     Args:
         run: The run folder, or a checkpoint file.
         backbone: A new instance of the network, if the model was given one as a module.
-        given: The model's `loss`, to train on, and its `metrics`, to have them reported again.
+        given: The model's `loss`, to train on, its `metrics`, to have them reported again, and
+            another `threshold` to decide by.
     """
     path = Path(run).expanduser()
     path = path if path.is_file() else RunFolder(path).trained()
@@ -93,6 +94,10 @@ def load(run: str | Path, backbone: nn.Module | None = None, **given: Any) -> Al
             arguments["backbone"] = backbone
         model: Algorithm = _imported(saved["class"], Algorithm)(**arguments)
         model.on_load_checkpoint(checkpoint)
+        require(
+            given.get("threshold") != "balanced" or saved["thresholds"] == model.task.thresholds,
+            "A balanced threshold is fitted in training. Give a number, or train a new run.",
+        )
         model.load_state_dict(checkpoint["state_dict"])
     except (KeyError, TypeError, RuntimeError) as error:
         raise UserError(f"{path} does not fit its model: {str(error)[:400]}") from error

@@ -1,6 +1,7 @@
 """The predictor alone, for programs that do not have this package."""
 
 import copy
+import json
 import logging
 import warnings
 from pathlib import Path
@@ -36,6 +37,7 @@ def _description(model: Algorithm, example: Tensor) -> dict[str, Any]:
         "task": spec["task"],
         "classes": spec["classes"],
         "targets": {name: part["classes"] for name, part in spec.get("targets", {}).items()},
+        "threshold": model.task.describe_threshold(),
         **inputs.describe(),
         "input": {
             "name": "inputs",
@@ -50,7 +52,8 @@ def _description(model: Algorithm, example: Tensor) -> dict[str, Any]:
 def export(model: Algorithm, output: str | Path) -> list[Path]:
     """Write `<name>.onnx`, the `torch.export` program `<name>.pt2`, and `<name>.json`.
 
-    Both programs take any number of rows. The JSON file describes their input and output.
+    Both programs take any number of rows. The JSON file describes their input and output, and the
+    ONNX file holds the same entries as metadata, each as JSON text.
 
     Returns:
         The three paths.
@@ -72,6 +75,7 @@ def export(model: Algorithm, output: str | Path) -> list[Path]:
         names = [description["output"]["name"]]
         onnx = torch.onnx.export(program, input_names=["inputs"], output_names=names, verbose=False)
     assert onnx is not None
+    onnx.model.metadata_props.update({key: json.dumps(v) for key, v in description.items()})
     with replacing(paths[0]) as first, replacing(paths[1]) as second, second.open("wb") as stream:
         first.write_bytes(onnx.model_proto.SerializeToString())
         torch.export.save(program, stream)

@@ -73,8 +73,16 @@ class RunFolder:
             remedy = f"It holds a comparison, whose pick is {self.path / 'best'}."
         raise UserError(f"There is no trained model in {self.path}. {remedy}")
 
-    def update_results(self, model: Algorithm, **more: Any) -> None:
-        """Add to `results.json`, which starts from what the model's training found."""
+    def update_results(
+        self, model: Algorithm, by_split: dict[str, dict[str, Any]] | None = None, **more: Any
+    ) -> None:
+        """Add to `results.json`, which starts from what the model's training found.
+
+        Args:
+            model: The run's model.
+            by_split: Entries that keep what they already hold of other splits.
+            more: Entries to replace.
+        """
         if self.results.exists():
             results = read_record(self.results)
         else:
@@ -88,6 +96,12 @@ class RunFolder:
                 **({"val": model.scores["val"]} if "val" in model.scores else {}),
                 **model.outcome,
             }
+            if not model.task.regression:
+                results["classes"] = model.spec["classes"]
+                results["threshold"] = model.task.describe_threshold()
             if roles := model.spec["inputs"].get("roles"):
                 write_json(self.roles, {"format": FORMAT, "columns": roles})
+        for key, splits in (by_split or {}).items():
+            if splits:
+                results[key] = results.get(key, {}) | splits
         write_json(self.results, results | more)

@@ -11,7 +11,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.errors import require
+from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.checkpoints import WholeCheckpoints
 from tcri_lightning.runs.folder import RunFolder
 
@@ -77,7 +79,11 @@ class SaveRun(Callback):
         # In this order, a folder without a model can always be resumed.
         trainer.save_checkpoint(self.folder.model, weights_only=True)
         if trainer.is_global_zero:
-            self.folder.update_results(pl_module)
+            data = pl_module.data
+            beside = (
+                baseline(data, "train", "val") if isinstance(data, MultiEnvDataModule) else None
+            )
+            self.folder.update_results(pl_module, beside)
         trainer.save_checkpoint(self.folder.last, weights_only=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

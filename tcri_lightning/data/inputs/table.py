@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tcri_lightning.data.inputs.base import Inputs, NewData, Request
-from tcri_lightning.data.tables import records, schema, screening
+from tcri_lightning.data.tables import cells, records, schema, screening
 from tcri_lightning.data.tables.encoder import Encoder
 from tcri_lightning.data.tables.sheet import fold
 from tcri_lightning.errors import require
@@ -61,5 +61,6 @@ class TableInputs(Inputs):
             "columns": [column["name"] for column in columns],
             "kinds": {column["name"]: column["kind"] for column in columns},
             "categories": {c["name"]: c["levels"] for c in columns if c["kind"] == "category"},
+            "booleans": cells.TRUTH,
             "units": {column["name"]: column["unit"] for column in columns if "unit" in column},
         }

@@ -9,12 +9,12 @@ from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.functional import Gap
 from tcri_lightning.functional.directions import centre_within
 
-MIN_SHARE = 0.1
+MIN_INFORMATION = 0.1
 TOLERANCE = 0.2
 MIN_COMPLETENESS = 0.8
 
 
-class Evidence(NamedTuple):
+class Comparison(NamedTuple):
     """A branch beside the pooled predictor, by gaps in the conditional mean.
 
     A noise level that differs between environments is no reason to give up accuracy: where the
@@ -39,17 +39,17 @@ class Evidence(NamedTuple):
         """
         shift = self.share * float(self.both.value)
         return (
-            self.share >= MIN_SHARE
+            self.share >= MIN_INFORMATION
             and not self.both.within_noise
             and shift > float(self.branch.noise)
             and float(self.branch.value) <= max(float(self.branch.noise), TOLERANCE * shift)
         )
 
 
-def weigh(branch: Outputs, pooled: Tensor) -> Evidence:
+def weigh(branch: Outputs, pooled: Tensor) -> Comparison:
     """Compare a branch's outputs with the pooled predictor's on the same rows."""
     both = branch.of(torch.stack([branch.values, pooled], -1))
-    return Evidence(branch.gap(mean_only=True), both.gap(mean_only=True))
+    return Comparison(branch.gap(mean_only=True), both.gap(mean_only=True))
 
 
 def fits_a_chain(branch: Outputs, other: Tensor, pooled: Tensor) -> bool:

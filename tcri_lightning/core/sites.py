@@ -5,7 +5,7 @@ belong together, for small sites, and for noise that is heavy-tailed or uneven.
 """
 
 import torch
-from scipy.stats import chi2
+from scipy.special import chdtri
 from torch import Tensor
 
 FALSE_ALARMS = 1e-3
@@ -16,11 +16,16 @@ def by_site(values: Tensor, env: Tensor) -> Tensor:
     return values.new_zeros(int(env.max()) + 1, *values.shape[1:]).index_add(0, env, values)
 
 
+def site_rows(env: Tensor) -> list[Tensor]:
+    """The places of each site's rows, for the sites that have some."""
+    return [rows for rows in env.argsort(stable=True).split(env.bincount().tolist()) if len(rows)]
+
+
 def clustered_squares(values: Tensor, env: Tensor, cluster: Tensor | None) -> Tensor:
     """The variance of each site's sum of values whose mean is zero."""
     if cluster is None:
         return by_site(values.square(), env)
-    _, member = torch.stack([env, cluster], 1).unique(dim=0, return_inverse=True)
+    _, member = (cluster * (int(env.max()) + 1) + env).unique(return_inverse=True)
     home = env.new_zeros(int(member.max()) + 1).scatter(0, member, env)
     return by_site(by_site(values, member).square(), home)
 
@@ -36,7 +41,7 @@ def heterogeneity(sums: Tensor, sizes: Tensor, noise: Tensor, dim: int = 0) -> T
 def limit(freedom: Tensor | int, tests: Tensor | int = 1) -> Tensor:
     """What the largest of some chi-squared statistics exceeds at the rate `FALSE_ALARMS`."""
     degrees, count = (torch.as_tensor(value).clamp_min(1).numpy() for value in (freedom, tests))
-    return torch.as_tensor(chi2.isf(FALSE_ALARMS / count, degrees))
+    return torch.as_tensor(chdtri(degrees, FALSE_ALARMS / count))
 
 
 def differences(values: Tensor, env: Tensor, cluster: Tensor | None, tests: int = 1) -> Tensor:

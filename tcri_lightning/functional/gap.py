@@ -1,6 +1,7 @@
 """The invariance gap: what the environment still says of the target, given a predictor."""
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,6 @@ from torch import Tensor
 
 from tcri_lightning.functional.losses import losses
 from tcri_lightning.functional.precision import full_precision
-
-ONE_IN_A_THOUSAND = 3.09
-"""The standard normal quantile behind every "within sampling noise" in the package."""
 
 
 class Gap(NamedTuple):
@@ -30,8 +28,8 @@ class Gap(NamedTuple):
 
 def chi_squared_limit(freedom: int) -> float:
     """The 99.9% point of a chi-squared variable, by the Wilson-Hilferty approximation."""
-    spread = 2 / (9 * max(freedom, 1))
-    return max(freedom, 1) * (1 - spread + ONE_IN_A_THOUSAND * math.sqrt(spread)) ** 3
+    spread, normal = 2 / (9 * max(freedom, 1)), NormalDist().inv_cdf(0.999)
+    return max(freedom, 1) * (1 - spread + normal * math.sqrt(spread)) ** 3
 
 
 @full_precision

@@ -51,10 +51,10 @@ def describe_columns(
     """
     columns, x = members(rows.columns, rows.x.shape[1]), rows.x.double()
     stable = [own for name, own in columns.items() if not found or name not in found.dropped]
-    search = Subsets(rows, [x[:, own] for own in stable], curved=True, guard=0)
+    search = Subsets(rows, [x[:, own] for own in stable], curved=True)
     targets = search.probes.t
     errors = targets - search.probes.predictions(search.everything)
-    each_site = [(rows.env == site).nonzero()[:, 0] for site in rows.env.unique()]
+    each_site = sites.site_rows(rows.env)
 
     def differ(values: Tensor, env: Tensor, cluster: Tensor | None) -> bool:
         env = env.unique(return_inverse=True)[1]

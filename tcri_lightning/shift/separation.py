@@ -22,8 +22,7 @@ def correlation(a: Tensor, b: Tensor, y: Tensor, task: Task) -> Tensor:
 
 def _members(env: Tensor) -> list[Tensor]:
     """The rows of each environment that has enough of them for a correlation."""
-    members = [env == index for index in env.unique()]
-    return [member for member in members if member.sum() > 20]
+    return [rows for rows in sites.site_rows(env) if len(rows) > 20]
 
 
 def measure_separation(general: Outputs, specific: Tensor) -> tuple[float, float]:
@@ -32,7 +31,7 @@ def measure_separation(general: Outputs, specific: Tensor) -> tuple[float, float
     members = _members(env)
     total = measured = even = 0.0
     for m in members:
-        total += float(correlation(outputs[m], specific[m], y[m], task) * m.sum())
+        total += float(correlation(outputs[m], specific[m], y[m], task)) * len(m)
         design = task.design(y[m], curved=True)
         a, b = (
             F.residuals(task.target_score(v[m], y[m]), design)[:, 0] for v in (outputs, specific)
@@ -56,12 +55,12 @@ def entangled(kept: Tensor, dropped: Tensor, design: Tensor, env: Tensor, slack:
         env: Each row's site.
         slack: The share that may be explained beyond sampling noise.
     """
-    members = _members(env) or [env >= 0]
+    members = _members(env) or [torch.arange(len(env))]
     explained = torch.zeros(kept.shape[1]).double()
     for m in members:
         own = F.residuals(kept[m], design[m])
         left = F.residuals(own, torch.cat([design[m], dropped[m] - dropped[m].mean(0)], 1))
         share = (own.square().sum(0) - left.square().sum(0)) / own.square().sum(0).clamp_min(1e-6)
-        explained += share * max(0, int(m.sum()) - design.shape[1])
+        explained += share * max(0, len(m) - design.shape[1])
     chance = sites.limit(len(members) * dropped.shape[1], tests=kept.shape[1])
     return bool(explained.max() > chance + slack * len(env))

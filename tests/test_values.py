@@ -10,7 +10,7 @@ from test_tables import assert_same, read, saved, write
 
 from tcri_lightning import ERM, TCRI, FromDatasets, Table, export, predict
 from tcri_lightning.errors import UserError
-from tcri_lightning.functional.outliers import outside, usual_range
+from tcri_lightning.functional.outliers import isolated, outside, usual_range
 
 
 def trial(rows=1500, seed=0):
@@ -240,3 +240,9 @@ def test_test_reports_what_fit_reports(tcri, csv):
 def test_categories_that_belong_to_one_site_are_no_objection():
     frame = patients().assign(ward=lambda f: f.site + f.ward)
     assert fit(method("ERM"), read(frame), 1).scores["test"]["accuracy"]["worst"] is not None
+
+
+@pytest.mark.parametrize("count", range(100, 112))
+def test_a_new_site_of_mostly_equal_values_is_screened(count):
+    values = torch.cat([torch.zeros(2000), torch.linspace(1, 2, count - 1), torch.tensor([1e6])])
+    assert isolated(values, (-1, 1)).nonzero().flatten().tolist() == [len(values) - 1]

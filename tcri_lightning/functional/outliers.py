@@ -57,7 +57,8 @@ def _jump(distances: Tensor, tail: float, beyond: int) -> float:
     count = len(distances)
     if count < MIN_VALUES:
         return MAX_RATIO
-    share = 0.75 if count >= 100 else 0.5
+    # The bulk must end well short of the tail.
+    share = 0.75 if count >= 100 and beyond < count // 5 else 0.5
     sample = _sample(distances)
     bulk = float(sample.kthvalue(int(share * len(sample))).values)
     normal = [NormalDist().inv_cdf((1 + p) / 2) for p in (share, 1 - (beyond + 1) / (count + 1))]

@@ -1,4 +1,4 @@
-"""Training and testing with a plain Trainer, and running many such jobs."""
+"""Training and testing without a run folder, and running many such jobs."""
 
 import argparse
 import time
@@ -11,7 +11,7 @@ from joblib import Parallel, delayed
 from tcri_lightning.datamodules import MultiEnvDataModule
 
 from tcri_lightning.algorithms import IRM, Algorithm
-from tcri_lightning.api.trainers import DEFAULT_STEPS, quiet_lightning
+from tcri_lightning.api.trainers import fitting_trainer
 
 T = TypeVar("T")
 TUNED_IRM = partial(IRM, penalty_weight=1e4, estimator="squared")
@@ -35,14 +35,11 @@ def run(
     seed: int,
     **options: Any,
 ) -> Run:
-    """Seed, build, fit and test, with the command line's default number of steps."""
-    quiet_lightning()
+    """Seed, build, fit and test, with the command line's defaults."""
     lightning.seed_everything(seed, verbose=False)
     start, built, source = time.perf_counter(), model(), data()
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    defaults: dict[str, Any] = {"max_steps": DEFAULT_STEPS, "devices": 1, "num_sanity_val_steps": 0}
-    defaults.update(dict.fromkeys(off, False), **options)
-    trainer = lightning.Trainer(**defaults)
+    trainer = fitting_trainer(dict.fromkeys(off, False) | options, built, source)
     trainer.fit(built, source)
     trainer.test(built, source, verbose=False)
     return Run(built, time.perf_counter() - start)

@@ -253,3 +253,7 @@ class Table(MultiEnvDataModule):
 
     def input_columns(self, inputs: dict[str, Any]) -> list[str]:
         return Encoder(inputs["columns"]).names
+
+    def input_layout(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        encoder = Encoder(inputs["columns"])
+        return {"numbers": encoder.numbers, "embedded": encoder.embedded}

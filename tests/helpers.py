@@ -20,6 +20,9 @@ SMALL = {"backbone": "mlp", "backbone_args": {"width": 8}}
 NAMES = ["ERM", "IRM", "TCRI", "VREx", "GroupDRO", "CORAL", "MMD", "DANN", "Mixup", "IBIRM"]
 NAMES += ["EQRM", "Fishr"]
 METHODS = {name: (name, {}) for name in NAMES} | {
+    "ERM-ensemble": ("ERM", {"backbone": "ensemble"}),
+    "TCRI-ensemble": ("TCRI", {"backbone": "ensemble"}),
+    "Fishr-ensemble": ("Fishr", {"backbone": "ensemble"}),
     "TCRI-joint": ("TCRI", {"schedule": "joint"}),
     "TCRI-staged": ("TCRI", {"schedule": "staged", "stage_steps": 4}),
     "TCRI-2021": ("TCRI", {"recipe": "paper2021"}),

@@ -183,3 +183,10 @@ def test_tcri_loss_takes_every_task_and_counts_only_training(width, y):
         loss(*outputs, y, 5 * (torch.arange(64) // 32)).backward()
     loss.eval()(*outputs, y, torch.arange(64) // 32)
     assert loss.calls == 5 and outputs.grad.isfinite().all()
+
+
+def test_the_commands_take_a_run_that_python_made(tcri, csv):
+    tcri_lightning.fit(csv, "ill", "site", test_envs=["west"], max_steps=10, run="run")
+    tcri("predict", "--run", "run", "--input", csv, "--output", "out.csv")
+    tcri("test", "--run", "run")
+    assert "other_tests" not in read_json("run/results.json")

@@ -11,7 +11,12 @@ import pandas as pd
 import pytest
 import yaml
 from helpers import patients, read_json, snapshot, table_options
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import (
+    average_precision_score,
+    balanced_accuracy_score,
+    log_loss,
+    roc_auc_score,
+)
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from tcri_lightning.api.config.presets import presets
@@ -69,6 +74,11 @@ def test_predictions_give_the_reported_scores(model, tcri, shared):
             "accuracy": (rows.prediction == rows.disease).mean(),
             "auroc": roc_auc_score(ill, rows.p_yes),
             "nll": log_loss(ill, rows.p_yes),
+            "brier": ((rows.p_yes - ill) ** 2).mean(),
+            "average_precision": average_precision_score(ill, rows.p_yes),
+            "balanced_accuracy": balanced_accuracy_score(rows.disease, rows.prediction),
+            "recall_no": (rows.prediction[~ill] == "no").mean(),
+            "recall_yes": (rows.prediction[ill] == "yes").mean(),
         }
     )
     assert scores["auroc"] > 0.8
@@ -172,7 +182,7 @@ def test_tensorboard_gets_every_environment_term_and_setting(tcri):
     names = {"north": "+90%", "west": "a/b"}
     patients().replace({"site": names}).to_csv("odd.csv")
     options = [*table_options("odd.csv", held="[]"), *SHORT, "--trainer.log_every_n_steps", 5]
-    tcri("fit", "--model", "TCRI", *options, "--run", "run")
+    tcri("fit", "--model", "TCRI", "--model.schedule", "staged", *options, "--run", "run")
     events = EventAccumulator("run")
     events.Reload()
     tags = events.PluginTagToContent("scalars")

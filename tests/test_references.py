@@ -74,11 +74,11 @@ def test_an_environment_without_the_metric_shows_a_dash_and_weights_may_be_a_map
         compare(frame, "ill", "site", test_envs=["well"], **options)
 
 
-def test_the_linear_reference_learns_from_the_training_rows_alone():
+def test_the_linear_reference_learns_from_the_training_environments_alone():
     data = sites(2)
     train, test = (
-        [torch.cat(part) for part in zip(*((x, y) for x, y, _ in data.pages(split)), strict=True)]
-        for split in ("train", "test")
+        [torch.cat(part) for part in zip(*pages, strict=True)]
+        for pages in ([*data.pages("train"), *data.pages("val")], data.pages("test"))
     )
     mean, scale = train[0].mean(0), train[0].std(0, correction=0)
     model = LogisticRegression().fit((train[0] - mean) / scale, train[1])
@@ -88,10 +88,8 @@ def test_the_linear_reference_learns_from_the_training_rows_alone():
     assert found["brier"]["mean"] == pytest.approx(((p - test[1].numpy()) ** 2).mean(), rel=1e-3)
 
 
-def test_a_reference_does_not_validate_on_rows_that_it_learned(monkeypatch):
-    data = FromDatasets({name: (torch.randn(200, 5), torch.arange(200) % 2) for name in "ab"})
-    splits = {"train": data.rows("train"), "val": data.rows("train"), "test": {}}
-    monkeypatch.setattr(data, "rows", splits.get)
+def test_a_reference_does_not_validate_on_rows_that_it_learned():
+    data = FromDatasets({name: (torch.randn(1000, 5), torch.arange(1000) % 2) for name in "ab"})
     assert 0.35 < reference("gradient boosting", data, "val")["auroc"]["mean"] < 0.65
 
 

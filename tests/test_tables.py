@@ -275,11 +275,10 @@ def test_numbers_far_from_zero_keep_their_differences():
 
 
 def test_limits():
-    frame = patients(6000).assign(zip=lambda f: "z" + (f.index % 1999).astype(str))
+    frame = patients(6000)
     for options, message in [
         ({"env": "level", "test_envs": None}, "6,000 environments, and the limit is 1,000"),
-        ({}, "'zip' has .* categories, and the limit is 1,000"),
-        ({"target": "level", "task": "classification", "drop": ["zip"]}, "limit is 2,000"),
+        ({"target": "level", "task": "classification"}, "limit is 2,000"),
     ]:
         with pytest.raises(UserError, match=message):
             read(frame.assign(level=np.linspace(0, 1, 6000)), **options).describe()

@@ -192,7 +192,7 @@ def test_the_vote_table_counts_votes_by_class_and_environment():
     y, env = torch.arange(40_000) % 2, torch.arange(40_000) // 20_000
     table = VoteTable(2, 2)
     table.fit(y ^ (torch.rand(40_000) < 0.1 * (1 + env)), y, env)
-    found = table(torch.tensor([[1], [1]])).exp().flatten()
+    found = table(torch.tensor([[1], [1]]), torch.arange(2)).exp().flatten()
     assert found == pytest.approx([0.1, 0.9, 0.2, 0.8], abs=0.015)
 
 

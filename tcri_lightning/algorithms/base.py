@@ -10,10 +10,11 @@ from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
+from tcri_lightning.algorithms import members
 from tcri_lightning.algorithms.chooser import AVERAGING, Chooser
 from tcri_lightning.algorithms.network import Network
-from tcri_lightning.core.batches import Batch, join
-from tcri_lightning.core.spec import SAMPLE_VALUES, Spec, sample_rows
+from tcri_lightning.core.batches import Batch, FoldBatch, fold_of, join
+from tcri_lightning.core.spec import SAMPLE_VALUES, Serving, Spec, sample_rows
 from tcri_lightning.errors import listing, require
 from tcri_lightning.seeds import derive
 from tcri_lightning.training import internals, loaders
@@ -22,6 +23,7 @@ from tcri_lightning.training.optimizer import Adam, refill
 
 PRIOR_PRECISION = 10.0
 FROZEN_PRIOR_PRECISION = 30.0
+_HOOKS = {"objective", "penalty", "step_loss", "forward_envs", "training_step"}
 _NEED_WEIGHTS = (*AVERAGING, BaseFinetuning, ModelPruning)
 
 
@@ -34,6 +36,8 @@ class Envs(NamedTuple):
         y: Class indices or standardised targets, shape (environments, rows). Several targets add
             a dimension.
         risks: Each environment's mean loss.
+
+    Many environments take turns, and `Algorithm.step_envs` names those of the step.
     """
 
     features: Tensor
@@ -46,10 +50,11 @@ class Algorithm(Chooser):
     """Trains with Adam and a cosine decay, and ends holding the weights that validation chose.
 
     Args:
-        lr: The initial learning rate. By default 0.02 for linear, 0.003 for mlp, 0.002 for cnn,
-            0.00005 for timm and 0.001 for your own network.
+        lr: The initial learning rate. By default 0.008 for ensemble, 0.02 for linear, 0.003 for
+            mlp, 0.002 for cnn, 0.00005 for timm and 0.001 for your own network.
         weight_decay: L2 decay of the weights. By default 10 / training rows for linear and mlp
-            (30 on frozen features), 0.0001 for cnn and otherwise 0.
+            (30 on frozen features), 0.5 / training rows for ensemble (0.025 if its members train
+            apart), 0.0001 for cnn and otherwise 0.
 
     Attributes:
         make_optimizer: If set, it makes the optimizer from the weights, and there is no decay.
@@ -59,6 +64,16 @@ class Algorithm(Chooser):
     min_envs: ClassVar[int] = 1
     whole_batch: ClassVar[bool] = False
     """Whether the objective is more than a mean over rows, so that accumulation would change it."""
+    fits_only: ClassVar[bool] = False
+    """Whether the objective only weighs the risks, so that an ensemble's members can train apart.
+
+    A subclass that changes the objective does not inherit it.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "fits_only" not in vars(cls) and _HOOKS & vars(cls).keys():
+            cls.fits_only = False
 
     def __init__(
         self, lr: float | None = None, weight_decay: float | None = None, **kwargs: Any
@@ -70,6 +85,9 @@ class Algorithm(Chooser):
         self.make_optimizer: Callable[..., torch.optim.Optimizer] | None = None
         self.make_scheduler: Callable[..., Any] | None = None
         self.steps = 1
+        self.step_envs: list[str] = []
+        """The environments of the current step, in the order of `Envs`."""
+        self._fold: Tensor | None = None
         self._terms: dict[str, Tensor | float] = {}
         self._finite: Tensor | bool = True
 
@@ -84,6 +102,11 @@ class Algorithm(Chooser):
     def record(self, name: str, value: Tensor | float) -> None:
         """Show a term of this step's objective in TensorBoard, as `train/<name>`."""
         self._terms[name] = value
+
+    def step_places(self) -> Tensor:
+        """The places of this step's environments in `spec["train_envs"]`."""
+        places = torch.tensor([self.places[name] for name in self.step_envs])
+        return places.to(self.device, non_blocking=True)
 
     def partners(self, values: Tensor) -> Tensor:
         """For each environment, another one's values. Over the steps, every pair gets its turn."""
@@ -109,9 +132,13 @@ class Algorithm(Chooser):
         require(not self._given["lost"], "To train on, give the loss again: load(run, loss=...).")
         known = self.built and self._knows_data()
         self.check_setup()
+        if not known:
+            self.data.serve(Serving())
+            self._build_for_data()
+        self.data.serve(self.serving())
         self.steps, self._finite = self.data.steps, True
         if not known:
-            self._build_for_data()
+            self._start_members()
         if "configure_optimizers" in vars(self):
             # LightningCLI made its optimizer before there were weights.
             refill(self.configure_optimizers(), self._given["placeholder"], list(self.parameters()))
@@ -140,6 +167,32 @@ class Algorithm(Chooser):
             if all(key in fresh and fresh[key].shape == v.shape for key, v in kept.items()):
                 for network in self.networks().values():
                     network.load_state_dict(kept, strict=False)
+        if self.trains_apart():
+            self.members = members.Members(self.network, len(self.places), self.seed)
+
+    def may_train_apart(self, spec: Spec) -> bool:
+        """Whether an ensemble's members might, before anything is built."""
+        return self.fits_only and self.family_for(spec).packed
+
+    def trains_apart(self) -> bool:
+        """Whether the members of the networks that were just built do."""
+        if not self.may_train_apart(self.spec):
+            return False
+        return self.task.mean_of_rows(self.task.encode(self.data.train_sample(256).y))
+
+    def serving(self) -> Serving:
+        """How the data are to serve this model. Without a penalty, small steps do."""
+        return Serving(128, 8, self.members.count // 2) if self.members else Serving()
+
+    def _start_members(self) -> None:
+        if self.members is None:
+            return
+        self.members.folds = self.data.folds
+        size = min(self.sample_size(), SAMPLE_VALUES // (self.members.count * self.task.outputs))
+        for network in self.networks().values():
+            self.members.start(
+                network, self.data.fold_sample(size), self.task, self.rates()["weight_decay"]
+            )
 
     def reusable(self) -> Network | None:
         """The network whose weights may start a run on other data."""
@@ -163,6 +216,7 @@ class Algorithm(Chooser):
         """The learning rate and the weight decay of the default optimizer."""
         frozen = self.spec["inputs"].get("frozen_backbone")
         prior = (FROZEN_PRIOR_PRECISION if frozen else PRIOR_PRECISION) / self.data.train_rows
+        prior *= members.PRIOR_SHARE if self.members else 1
         decay = self.family.weight_decay(prior) if self.weight_decay is None else self.weight_decay
         return {"lr": self.lr or self.family.lr, "weight_decay": decay}
 
@@ -192,7 +246,9 @@ class Algorithm(Chooser):
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def training_step(self, batch: dict[str, Batch], batch_idx: int = 0) -> Tensor:
+    def training_step(self, batch: dict[str, Batch | FoldBatch], batch_idx: int = 0) -> Tensor:
+        folds = [fold for part in batch.values() if (fold := fold_of(part)) is not None]
+        self.step_envs, self._fold = list(batch), torch.stack(folds) if folds else None
         x = join([part.x for part in batch.values()])
         y = torch.stack([part.y for part in batch.values()])
         envs = self.forward_envs(x, self.task.encode(y, cast(torch.dtype, self.dtype)))
@@ -203,8 +259,7 @@ class Algorithm(Chooser):
         trainer = internals.attached(self)
         if trainer is not None and internals.will_log(trainer):
             self.check_finite()
-            names = self.spec["train_envs"]
-            terms = {f"risk/env/{name}": risk for name, risk in zip(names, envs.risks, strict=True)}
+            terms = {f"risk/env/{name}": risk for name, risk in zip(batch, envs.risks, strict=True)}
             self.log("train/loss", loss, prog_bar=True)
             terms |= {"risk/mean": envs.risks.mean()}
             self.log_dict({f"train/{name}": value for name, value in (terms | self._terms).items()})
@@ -213,8 +268,20 @@ class Algorithm(Chooser):
 
     def forward_envs(self, x: Any, y: Tensor) -> Envs:
         """One forward pass over all environments' rows `x`, whose targets `y` are stacked."""
-        features = self.network.features(x)
-        return self.gather_envs(features, self.network.head(features), y)
+        return self.forward_network(self.network, x, y)
+
+    def forward_network(self, network: Network, x: Any, y: Tensor) -> Envs:
+        """`forward_envs` of any network. Members that train apart count their own rows' risk."""
+        if self.members is None:
+            features = network.features(x)
+            return self.gather_envs(features, network.head(features), y)
+        passed, shape = members.forward(network, x), y.shape[:2]
+        with torch.autocast(self.device.type, enabled=False):
+            losses = self.members.losses(passed, y.flatten(0, 1), self.task).unflatten(1, shape)
+        seen = self.members.seen(self.step_places()[:, None].expand(shape), self._fold)
+        losses, counts = (self.gather(each.sum(0)) for each in (losses * seen, seen))
+        features, outputs = (self.gather(part.unflatten(0, shape)) for part in passed[:2])
+        return Envs(features, outputs, self.gather(y), losses.sum(1) / counts.sum(1))
 
     def gather_envs(self, features: Tensor, outputs: Tensor, y: Tensor) -> Envs:
         """Bundle this device's features and outputs, each (rows, width), with the others'."""

@@ -8,8 +8,10 @@ import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 
+from tcri_lightning.algorithms.members import VIEWS, choose_blend
 from tcri_lightning.algorithms.network import Network, evaluating
 from tcri_lightning.algorithms.predictor import Predictor, tags
+from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Scores, Selection
 from tcri_lightning.core.scores import score
@@ -38,6 +40,7 @@ class Chooser(Predictor):
         self._finished = False
         self._validated: dict[str, Any] | None = None
         self._leading: tuple[str, int] | None = None
+        self._blended: dict[str, float] = {}
 
     @property
     def outcome(self) -> dict[str, Any]:
@@ -66,9 +69,23 @@ class Chooser(Predictor):
 
     def consider(self, rows: dict[str, Outputs]) -> dict[str, float | None]:
         """Judge this step by each network's validation outputs, and return what to log."""
-        found = judge(rows["network"], self.global_step, self.strength(self.global_step - 1))
-        keep_better(self.best, "network", found, self.network)
+        found = self.rank("network", rows["network"], self.strength(self.global_step - 1))
         return {"val/gap/predictor": found["gap"], "val/gap/noise": found["noise"]}
+
+    def rank(
+        self, name: str, rows: Outputs, strength: float | None, penalty: float = 0.0
+    ) -> Snapshot:
+        """`judge` a network at this step, and keep it if it is its best."""
+        found = judge(rows, self.global_step, strength, penalty)
+        found["loss"] = self._blended.get(name, found["loss"])
+        keep_better(self.best, name, found, self.networks()[name])
+        return found
+
+    @property
+    def idle_steps(self) -> int:
+        """The steps since the leading network's validation loss last fell."""
+        kept = self.best.get(self._leading[0]) if self._leading else None
+        return self.global_step - kept["improved"] if kept else 0
 
     def choose(self, rows: dict[str, Outputs]) -> str:
         """The network to ship, given each one's validation outputs at its best step."""
@@ -88,11 +105,25 @@ class Chooser(Predictor):
         self.best, self._validated, self._leading, self._finished = {}, None, None, False
         self.selection = None
 
+    def evaluate(self, rows: EnvBatch, fold: Tensor | None) -> Tensor:
+        if self.trainer.state.fn != "fit":
+            return super().evaluate(rows, fold)
+        if self.members is None:
+            return self.evaluate_all(rows.x)
+        places = [self.places.get(name, -1) for name in self.data.env_names("val")]
+        site = rows.env.new_tensor(places)[rows.env]
+        each = [self.members.views(own, rows.x, site, fold) for own in self.networks().values()]
+        return torch.cat(each, 1)
+
+    def evaluate_all(self, x: Any) -> Tensor:
+        """Every network's outputs, side by side."""
+        return torch.cat([network(x) for network in self.networks().values()], 1)
+
     def predicting(self, outputs: Tensor) -> Tensor:
-        if outputs.shape[1] == self.task.outputs:
+        if self.trainer.state.fn != "fit":
             return outputs
         at = list(self.networks()).index(self._leading[0]) if self._leading else 0
-        return outputs.narrow(1, at * self.task.outputs, self.task.outputs)
+        return outputs.chunk(len(self.networks()), 1)[at][:, : self.task.outputs]
 
     def on_train_start(self) -> None:
         if self._finished:
@@ -128,7 +159,11 @@ class Chooser(Predictor):
         # A trial run validates a few batches only.
         groups = groups if groups is not None and len(groups) == len(y) else None
         self._validated = {"y": y, "env": env, "groups": groups, "step": self.global_step}
-        now = dict(zip(self.networks(), outputs.split(self.task.outputs, 1), strict=True))
+        now = dict(zip(self.networks(), outputs.chunk(len(self.networks()), 1), strict=True))
+        self._blended = {}
+        for name, network in self.networks().items() if self.members else ():
+            views = self._outputs(now[name][:, -VIEWS * self.task.outputs :])
+            now[name], self._blended[name] = choose_blend(network, views)
         logged = self.consider({name: self._outputs(values) for name, values in now.items()})
         name = self.choose(self._best_outputs())
         latest, kept = self._score(now[name]), self.best[name]

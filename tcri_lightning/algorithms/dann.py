@@ -1,6 +1,5 @@
 """Domain-adversarial training (Ganin et al., 2016)."""
 
-import torch
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms.base import Envs
@@ -27,7 +26,7 @@ class DANN(PenalizedAlgorithm):
     def objective(self, envs: Envs) -> Tensor:
         weight, fixed = self.weight_now(), envs.features.detach()
         guesses = self.adversary(fixed - weight * (envs.features - fixed))
-        env = torch.arange(len(fixed), device=fixed.device)[:, None].expand(fixed.shape[:2])
+        env = self.step_places()[:, None].expand(fixed.shape[:2])
         confusion = losses(guesses, env).mean()
         self.record("penalty", -confusion)
         return envs.risks.mean() + confusion

@@ -45,6 +45,7 @@ class Fishr(PenalizedAlgorithm):
 
     def penalty(self, envs: Envs) -> Tensor:
         now = head_variances(envs.features, self.task.gradients(envs.outputs, envs.y))
-        self.variances.lerp_(now.detach(), 1 - self.smoothing)
-        smooth = self.variances + (now - now.detach())
+        places = self.step_places()
+        self.variances[places] = self.variances[places].lerp(now.detach(), 1 - self.smoothing)
+        smooth = self.variances[places] + (now - now.detach())
         return (smooth - smooth.mean(0)).square().mean()

@@ -17,7 +17,7 @@ class GroupDRO(Algorithm):
     """
 
     min_envs = 2
-    whole_batch = True
+    whole_batch = fits_only = True
     log_weights: Tensor
 
     def __init__(self, step_size: float = 0.01, **kwargs: Any) -> None:
@@ -29,8 +29,10 @@ class GroupDRO(Algorithm):
         self.register_buffer("log_weights", torch.zeros(len(self.spec["train_envs"])))
 
     def objective(self, envs: Envs) -> Tensor:
-        moved = self.log_weights + self.step_size * envs.risks.detach()
+        places, risks = self.step_places(), envs.risks.detach()
+        # Against the step's mean, so that an environment loses nothing by waiting for its turn.
+        moved = self.log_weights.index_add(0, places, self.step_size * (risks - risks.mean()))
         self.log_weights.copy_(moved.log_softmax(0))
-        weights = self.log_weights.exp()
+        weights = self.log_weights[places].softmax(0)
         self.record("largest_weight", weights.max())
         return weights @ envs.risks

@@ -31,6 +31,7 @@ class Mixup(Algorithm):
             self.spec["input_shape"] and not self.spec["inputs"].get("integers"),
             "Mixup can only blend floating-point inputs of one shape.",
         )
+        require(not self.spec.get("embedded"), "Mixup cannot blend categories that are embedded.")
 
     def share(self) -> float:
         """This step's `s`, which is the same on every device."""

@@ -1,7 +1,7 @@
 """A whole predictor: input scaling, a backbone and a linear head."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from tcri_lightning.core.batches import Parts
 from tcri_lightning.errors import UserError
-
-MAX_MIXED_INPUTS = 128
+from tcri_lightning.shift.search import MAX_MIXED_INPUTS
 
 
 class Front(nn.Module):
@@ -32,14 +31,18 @@ class Front(nn.Module):
         """Inputs on the scale that `fit` found, before any mixing."""
         return (x.to(self.mean.dtype) - self.mean) * self.gain
 
-    def fit(self, x: Tensor, whiten: bool) -> None:
-        """Learn the scale from training rows. Indicators keep theirs, so rare ones stay small."""
+    def fit(self, x: Tensor, whiten: bool, codes: Sequence[int] = ()) -> None:
+        """Learn the scale from training rows. Indicators keep theirs, so rare ones stay small.
+
+        The inputs at the positions `codes` pass unchanged.
+        """
         x = x.double()
         # A table's indicator holds a share where its cell was missing.
         mostly = ((x == 0) | (x == 1)).double().mean(0) > 0.5
         indicator, spread = mostly & ((x >= 0) & (x <= 1)).all(0), x.std(0)
         self.mean.copy_(x.mean(0))
         self.gain.copy_(torch.where(indicator, 1, torch.where(spread > 0, 1 / spread, 0)))
+        self.mean[list(codes)], self.gain[list(codes)] = 0, 1
         if whiten and self.mix is not None:
             self.read_only(self.mix[:, ~indicator], x, whiten)
             self.mix += indicator.diag()
@@ -67,17 +70,6 @@ class Front(nn.Module):
         # Rounding here would let a dropped direction back in.
         with torch.autocast(x.device.type, enabled=False):
             return x @ self.mix
-
-
-class Gain(nn.Module):
-    """The head of a linear backbone: a multiplier that stays at 1 unless a method frees it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(1), requires_grad=False)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return features * self.gain
 
 
 def call(backbone: nn.Module, x: Any) -> Tensor:
@@ -171,10 +163,13 @@ def _like(network: nn.Module, x: Any) -> Any:
     return apply_to_collection(x, Tensor, convert)
 
 
-def apply_in_batches(network: nn.Module, x: Any) -> Tensor:
-    """A network's outputs on many rows, as float64 on the CPU."""
+def apply_in_batches(
+    network: nn.Module, x: Any, apply: Callable[[Any], Tensor] | None = None
+) -> Tensor:
+    """A network's outputs on many rows, or what `apply` makes of them, as float64 on the CPU."""
+    apply = apply or network
     parts = x if isinstance(x, Parts) else [x]
     if isinstance(x, Tensor):
         parts = list(x.split(max(32, 2**20 // x[0].numel())))
     with evaluating(network):
-        return torch.cat([network(_like(network, part)).cpu().double() for part in parts])
+        return torch.cat([apply(_like(network, part)).cpu().double() for part in parts])

@@ -11,13 +11,14 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms import arguments
-from tcri_lightning.algorithms.network import Front, Gain, Network, feature_width
+from tcri_lightning.algorithms.members import Members
+from tcri_lightning.algorithms.network import Front, Network, feature_width
 from tcri_lightning.backbones import CUSTOM, Backbone, default_backbone, find_backbone
-from tcri_lightning.core.batches import EnvBatch, Parts, unpack
+from tcri_lightning.core.batches import EnvBatch, FoldBatch, Parts, fold_of, unpack
 from tcri_lightning.core.migrations import migrate
 from tcri_lightning.core.results import Scores
 from tcri_lightning.core.scores import score
-from tcri_lightning.core.spec import FORMAT, EnvData, Spec, Split
+from tcri_lightning.core.spec import FORMAT, EnvData, Serving, Spec, Split, code_inputs
 from tcri_lightning.core.tasks import Task, task_of
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, check_options
 from tcri_lightning.errors import require
@@ -45,10 +46,10 @@ class Predictor(LightningModule):
     """Builds its networks when it meets its data or its checkpoint, so nobody types sizes.
 
     Args:
-        backbone: linear, mlp, cnn, timm/<name>, or your own nn.Module or its import path. By
-            default mlp for tables, linear for frozen features, cnn for images up to 64 pixels a
-            side, and a pretrained ResNet-18 for larger image files.
-        backbone_args: Arguments of the backbone, such as width, depth and dropout for mlp.
+        backbone: ensemble, linear, mlp, cnn, timm/<name>, or your own nn.Module or its import path.
+            By default ensemble for tables, linear for frozen features, cnn for images up to 64
+            pixels a side, and a pretrained ResNet-18 for larger image files.
+        backbone_args: Arguments of the backbone, such as width, depth and dropout.
         standardize: Whether inputs with one dimension are standardised by column. By default they
             are. TCRI can divide them only then.
         loss: In place of squared error or cross-entropy: a function of one environment's outputs
@@ -111,6 +112,8 @@ class Predictor(LightningModule):
         """Each split's latest scores. In and after `fit`, `val` describes the weights to keep."""
         self.frozen: dict[str, Tensor] = {}
         """The weights of the data's frozen backbone, kept so that restoring downloads nothing."""
+        self.members: Members | None = None
+        """What each of an ensemble's members leaves out, if they train apart."""
         self._foreign = self._hands_back = False
         self._adopted: EnvData | None = None
 
@@ -158,19 +161,28 @@ class Predictor(LightningModule):
         """Make the networks: for training on `sample`, or for the checkpoint `saved` to fill."""
         saved = saved or {}
         self.spec, self.task = spec, task_of(spec)
+        self.places = {name: at for at, name in enumerate(spec["train_envs"])}
         self.task.loss = self._given["loss"]
         self.task.balance(self.class_weight, self.threshold)
         self._foreign = saved.get("foreign", False)
-        chosen = self._given["backbone"]
-        if chosen is None:
-            chosen = saved.get("backbone") or default_backbone(spec)
-        self.family = find_backbone(chosen, self.backbone_args, self._foreign)
+        self.family = self.family_for(spec, saved.get("backbone"))
         self.sample, self._width = sample, saved.get("feature_width")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive(self.seed, "weights"))
             self.network = self.new_network(self.given_backbone)
             self.build_extras()
-        self.sample = None
+        self.sample = self.members = None
+        if saved.get("folds") is not None:
+            self.members = Members(self.network, len(self.places), self.seed, saved["folds"])
+
+    def family_for(self, spec: Spec, saved: str | None = None) -> Backbone:
+        """The user's backbone, or else a checkpoint's, or else the default for these data."""
+        chosen = self._given["backbone"]
+        if chosen is None:
+            chosen = saved or default_backbone(spec)
+        family = find_backbone(chosen, self.backbone_args, self._foreign)
+        family.expect(spec)
+        return family
 
     def build_extras(self) -> None:
         """Add a method's own modules. `spec`, `task`, `network` and `feature_width` are set."""
@@ -189,14 +201,15 @@ class Predictor(LightningModule):
         if wanted and len(shape) == 1 and not tokens:
             front = Front(shape[0])
             if sample is not None:
-                front.fit(sample.x, whiten=family.linear)
+                front.fit(sample.x, family.linear, code_inputs(self.spec))
+        if sample is not None and len(shape) == 1:
+            family.meet(backbone, front(sample.x))
         if self._width is None:
             dtype = torch.long if tokens else torch.get_default_dtype()
             example = sample.x[0] if sample and not shape else torch.zeros(2, *shape, dtype=dtype)
             self._width = feature_width(backbone, example)
         self.feature_width = self._width
-        head = Gain() if family.linear else nn.Linear(self._width, self.task.outputs)
-        return Network(front, backbone, head)
+        return Network(front, backbone, family.head(self._width, self.task.outputs))
 
     def setup(self, stage: str) -> None:
         require(
@@ -216,6 +229,9 @@ class Predictor(LightningModule):
             )
         if data and self.built and stage != "fit":
             data.use_spec(self.spec, self.frozen)
+            # Other rows are new to all members, so they need no folds.
+            folds = self.members.folds if self.members else 0
+            data.serve(Serving(folds=folds if folds and data.same_training_rows() else 0))
 
     def teardown(self, stage: str) -> None:
         self._adopted = None
@@ -233,9 +249,17 @@ class Predictor(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         self._require_built()
-        ours = isinstance(batch, EnvBatch)
-        outputs = self.network(batch.x if ours else self._unpack(batch, labelled=False)[0])
+        ours = isinstance(batch, EnvBatch | FoldBatch)
+        x = batch.x if ours else self._unpack(batch, labelled=False)[0]
+        outputs = self.held_out(self.network, x, fold_of(batch))
         return self.task.decode((outputs[batch.env >= 0] if ours else outputs).cpu().double())
+
+    def held_out(self, network: Network, x: Any, fold: Tensor | None) -> Tensor:
+        """A network's outputs. Cross-fitted rows get those of the members that left them out."""
+        if fold is not None and self.members is not None and self.members.folds:
+            return self.members.held_out(network, x, fold)
+        outputs: Tensor = network(x)
+        return outputs
 
     def _unpack(self, batch: Any, labelled: bool = True) -> tuple[Any, Any]:
         """A user's own batch, with its inputs as the network takes them."""
@@ -252,18 +276,17 @@ class Predictor(LightningModule):
 
     def _env_batch(self, batch: Any, loader: int) -> EnvBatch:
         """A user's own loader is one environment, and its targets are in their own labels."""
-        if isinstance(batch, EnvBatch):
-            return batch
+        if isinstance(batch, EnvBatch | FoldBatch):
+            return EnvBatch(*batch)
         x, y = self._unpack(batch)
         y = y.flatten() if y[0].numel() == 1 else y
         indexed = any(isinstance(label, str) for label in self.task.classes)
         y = y.long() if indexed else self.task.prepare(y, None)
         return EnvBatch(x, y, torch.full([len(y)], loader, device=y.device))
 
-    def evaluate(self, x: Any) -> Tensor:
+    def evaluate(self, rows: EnvBatch, fold: Tensor | None) -> Tensor:
         """The outputs to collect in validation and testing, with the predictor's first."""
-        outputs: Tensor = self.network(x)
-        return outputs
+        return self.held_out(self.network, rows.x, fold)
 
     def predicting(self, outputs: Tensor) -> Tensor:
         """The predictor's part of what `evaluate` gave."""
@@ -274,8 +297,8 @@ class Predictor(LightningModule):
     ) -> dict[str, Tensor]:
         """Collect a batch's outputs. Callbacks get its `loss`, `predictions`, `y` and `env`."""
         self._require_built()
-        x, y, env = self._env_batch(batch, dataloader_idx)
-        outputs = widen(self.evaluate(x))
+        rows = self._env_batch(batch, dataloader_idx)
+        outputs, y, env = widen(self.evaluate(rows, fold_of(batch))), rows.y, rows.env
         self.collected.update(outputs, y, env)
         outputs, known = self.predicting(outputs), self.task.known(y)
         encoded = self.task.encode(y[known], outputs.dtype)
@@ -318,6 +341,7 @@ class Predictor(LightningModule):
             "backbone": self.backbone_name,
             "foreign": self._foreign,
             "feature_width": self._width,
+            "folds": self.members and self.members.folds,
             "seed": self.seed,
             "spec": self.spec,
             "scores": dict(self.scores),

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from tcri_lightning.core.spec import FORMAT, sample_rows
+from tcri_lightning.core.spec import FORMAT, code_inputs, sample_rows
 from tcri_lightning.core.tasks import task_of
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import listing, require
 from tcri_lightning.experiments.audit_page import write_audit_page
 from tcri_lightning.files import write_json
 from tcri_lightning.runs.folder import locked, read_record
+from tcri_lightning.shift.codes import with_codes_read
 from tcri_lightning.shift.columns import ColumnShift, describe_columns
 from tcri_lightning.shift.search import Finding, find_shift
 from tcri_lightning.shift.subsets import Evidence
@@ -53,13 +54,17 @@ def run_audit(data: MultiEnvDataModule, guard: float, folder: Path | None) -> Au
     require(len(spec["input_shape"]) == 1, "audit takes tables and other flat inputs.")
     require(guard >= 0, f"guard cannot be negative, as {guard} is.")
     x, y, env = data.train_sample(size)
-    x = x.double()
-    scaled = (x - x.mean(0)) / x.std(0).clamp_min(1e-12)
-    rows = Evidence(scaled, task.encode(y), env, data.sample_groups(size), task, spec["columns"])
-    found = find_shift(rows, guard=guard) if len(spec["train_envs"]) > 1 else None
+    rows = Evidence(
+        x.double(), task.encode(y), env, data.sample_groups(size), task, spec["columns"]
+    )
+    rows = with_codes_read(rows, code_inputs(spec))
+    scaled = (rows.x - rows.x.mean(0)) / rows.x.std(0).clamp_min(1e-12)
+    found = (
+        find_shift(rows._replace(x=scaled), guard=guard) if len(spec["train_envs"]) > 1 else None
+    )
     kinds = {c["name"]: c["kind"] for c in spec["inputs"].get("columns", [])}
     categories = {name for name, kind in kinds.items() if kind in ("category", "boolean")}
-    columns = describe_columns(rows._replace(x=x), found, data.sample_cells(size), categories)
+    columns = describe_columns(rows, found, data.sample_cells(size), categories)
     unstable = list(found.dropped) if found else []
     stable = [name for name in columns if name not in unstable]
     figures = found.figures() if found else None

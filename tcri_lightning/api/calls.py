@@ -16,7 +16,7 @@ from tcri_lightning.api.auditing import Audit, run_audit
 from tcri_lightning.api.comparing import Contest, run_comparison
 from tcri_lightning.api.config.identity import PATHS, Config
 from tcri_lightning.api.config.lightning_cli import IN_MEMORY, TcriCLI
-from tcri_lightning.api.trainers import default_steps, new_trainer
+from tcri_lightning.api.trainers import fitting_trainer, new_trainer
 from tcri_lightning.api.training import Job, find_folder, record_test, silent, train
 from tcri_lightning.backbones import CUSTOM
 from tcri_lightning.core.results import Scores, Selection, Verdict
@@ -29,7 +29,6 @@ from tcri_lightning.runs import load, predict
 from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.folder import locked
 from tcri_lightning.shift.search import GUARD
-from tcri_lightning.training.threads import OneThreadIfSmall
 
 
 @dataclass(frozen=True)
@@ -114,6 +113,13 @@ def _known(*kinds: type[Any]) -> set[str]:
         name for base in bases for name in inspect.signature(vars(base)["__init__"]).parameters
     }
     return names - {"self", "args", "kwargs"}
+
+
+def _defaults(kind: type[Any]) -> Config:
+    """The defaults of a class's options, which the command line writes out too."""
+    bases = [base for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base)]
+    each = [inspect.signature(vars(base)["__init__"]).parameters.values() for base in bases]
+    return {p.name: p.default for own in each for p in own if p.default is not p.empty}
 
 
 def _take(options: Config, kind: type[Any]) -> Config:
@@ -210,7 +216,7 @@ def fit(
         kind = named_class(source, datamodules, "data source")
         given = _data_options(data, target, env, kind, options)
         require(target or kind is not datamodules.Table, "Name the column to predict as target.")
-        data, config["data"] = kind(**given), _described(kind, given)
+        data, config["data"] = kind(**given), _described(kind, _defaults(kind) | given)
     assert isinstance(data, MultiEnvDataModule)
     if not isinstance(model, Algorithm):
         method = named_class(model, algorithms, "method")
@@ -220,7 +226,7 @@ def fit(
     own = {"enable_progress_bar": verbose} | _take(options, Trainer)
     for name in options:
         raise unknown("option", name, _known(type(data), type(model), Trainer))
-    config["trainer"] = _described(Trainer, own | {"max_steps": default_steps(own)})["init_args"]
+    config["trainer"] = _described(Trainer, own)["init_args"]
     job = Job(model, data, config, own)
     folder = find_folder(job, run) if run else None
     if data.rows("test"):
@@ -231,7 +237,7 @@ def fit(
             model = load(folder.path, model.given_backbone)
     else:
         say("\n".join(data.describe()))
-        new_trainer(own, None, [OneThreadIfSmall(data)]).fit(model, data)
+        fitting_trainer(own, model, data).fit(model, data)
     notes = data.describe()
     if data.rows("test"):
         hardware = {key: own[key] for key in own.keys() & {"accelerator", "enable_progress_bar"}}

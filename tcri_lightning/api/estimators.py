@@ -15,11 +15,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tcri_lightning import algorithms
 from tcri_lightning.api.calls import named_class
-from tcri_lightning.api.trainers import new_trainer
+from tcri_lightning.api.trainers import fitting_trainer
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place
 from tcri_lightning.datamodules import Table
 from tcri_lightning.runs import predict
-from tcri_lightning.training.threads import OneThreadIfSmall
 
 Array = NDArray[Any]
 ENV, GROUP = "(env)", "(group)"
@@ -31,7 +30,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     Args:
         method: A method's name or class.
         backbone: As for the methods.
-        max_steps: The optimizer steps.
+        max_steps: The optimizer steps. By default they follow the data.
         batch_size: Rows per environment in each step.
         method_args: Further arguments of the method.
         trainer_args: Further arguments of the Trainer.
@@ -48,7 +47,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self,
         method: str | type[algorithms.Algorithm] = "TCRI",
         backbone: Any = None,
-        max_steps: int = 1500,
+        max_steps: int | None = None,
         batch_size: int | None = None,
         method_args: dict[str, Any] | None = None,
         trainer_args: dict[str, Any] | None = None,
@@ -97,7 +96,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         model = kind(backbone=copy.deepcopy(self.backbone), **self._method_options())
         model.seed = seed
         options = {"max_steps": self.max_steps, "enable_progress_bar": False}
-        trainer = new_trainer(options | (self.trainer_args or {}), None, [OneThreadIfSmall(data)])
+        trainer = fitting_trainer(options | (self.trainer_args or {}), model, data)
         with torch.random.fork_rng(devices=[]):
             trainer.fit(model, data)
         model.trainer = None
@@ -151,7 +150,7 @@ class DGClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self,
         method: str | type[algorithms.Algorithm] = "TCRI",
         backbone: Any = None,
-        max_steps: int = 1500,
+        max_steps: int | None = None,
         batch_size: int | None = None,
         method_args: dict[str, Any] | None = None,
         trainer_args: dict[str, Any] | None = None,

@@ -42,6 +42,7 @@ def find_methods(
     built_in = read_spaces(BUILT_IN)
     backbone = str(shared.get("backbone") or default_backbone(spec))
     family = find_backbone(backbone, shared.get("backbone_args") or {})
+    family.expect(spec)
     family.build(spec["input_shape"], 1, download=False)
     methods, unused = {}, set(shared)
     for name in names:

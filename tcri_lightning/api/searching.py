@@ -14,7 +14,7 @@ from typing import Any
 import joblib
 import pandas as pd
 
-from tcri_lightning.api.config.identity import Config, differences
+from tcri_lightning.api.config.identity import UNSET, Config, as_format_1, differences
 from tcri_lightning.api.config.lightning_cli import TcriCLI
 from tcri_lightning.api.training import Say, train
 from tcri_lightning.core.spec import FORMAT
@@ -85,7 +85,9 @@ def claimed(folder: Path, identity: Config) -> Iterator[None]:
     marker = folder / "search.json"
     with locked(folder):
         if marker.exists():
-            changes = differences(read_record(marker)["identity"], identity)
+            stored = read_record(marker)
+            was = {key: v for key, v in stored["identity"].items() if (key, v) not in UNSET}
+            changes = differences(was, as_format_1(identity) if stored["format"] == 1 else identity)
             require(
                 not changes,
                 f"{folder} holds a different search: {listing(changes, 3, 200)}. "

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.backbones.base import DEFAULT_STEPS
+from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import UserError
 from tcri_lightning.progress import progress
+from tcri_lightning.training.threads import OneThreadIfSmall
 
-DEFAULT_STEPS = 1500
+VALIDATIONS, PATIENCE = 10, 3
 DEFAULTS: dict[str, Any] = {"devices": 1, "num_sanity_val_steps": 0, "enable_model_summary": False}
 _NOT_APPLICABLE = (
     "does not have many workers",
@@ -72,17 +77,50 @@ class Progress(ProgressBar):
         self.on_train_end()
 
 
-def default_steps(options: dict[str, Any]) -> int:
-    """The `max_steps` that a Trainer's options call for."""
-    unlimited = options.get("max_steps", -1) == -1 and options.get("max_epochs") is None
-    return DEFAULT_STEPS if unlimited else options.get("max_steps", -1)
+class StopWhenIdle(Callback):
+    """Ends a run whose members train apart once nothing has improved for so many steps."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and pl_module.members and pl_module.idle_steps >= self.steps:
+            trainer.should_stop = True
+
+
+def has_no_length(options: dict[str, Any]) -> bool:
+    """Whether a Trainer's options leave the length of the run to us."""
+    return options.get("max_steps") in (None, -1) and options.get("max_epochs") is None
+
+
+def fitting_trainer(
+    given: dict[str, Any],
+    model: Algorithm,
+    data: MultiEnvDataModule,
+    run: Path | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Trainer:
+    """The Trainer for a fit. Unless the user gives its length, that follows the data."""
+    callbacks = [*callbacks, OneThreadIfSmall(data)]
+    if has_no_length(given) and model.may_train_apart(data.spec):
+        steps = max(model.family_for(data.spec).steps(data.train_rows), given.get("min_steps") or 0)
+        given = given | {"max_steps": steps}
+        if given.get("val_check_interval") is None and given.get("limit_train_batches") is None:
+            each = given.get("accumulate_grad_batches", 1)
+            given["val_check_interval"] = steps // VALIDATIONS * each
+        callbacks.append(StopWhenIdle(steps // VALIDATIONS * PATIENCE))
+    return new_trainer(given, run, callbacks)
 
 
 def new_trainer(given: dict[str, Any], run: Path | None, callbacks: list[Callback]) -> Trainer:
     """The user's Trainer with our callbacks, logging to TensorBoard in `run` if given."""
     quiet_lightning()
     options = DEFAULTS | given
-    options.update(max_steps=default_steps(given), default_root_dir=run)
+    options["default_root_dir"] = run
+    if has_no_length(given):
+        options["max_steps"] = DEFAULT_STEPS
+    elif options.get("max_steps") is None:
+        options["max_steps"] = -1
     own = options.get("callbacks") or []
     options["callbacks"] = everyone = [*(own if isinstance(own, list) else [own]), *callbacks]
     has_bar = any(isinstance(callback, ProgressBar) for callback in everyone)

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.api.config import identity
 from tcri_lightning.api.config.identity import Config
-from tcri_lightning.api.trainers import new_trainer
+from tcri_lightning.api.trainers import fitting_trainer
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import listing, require
 from tcri_lightning.runs import Board, SaveRun, load
@@ -20,7 +20,6 @@ from tcri_lightning.runs.checkpoints import read_checkpoint
 from tcri_lightning.runs.folder import RunFolder, locked, read_record
 from tcri_lightning.seeds import derive
 from tcri_lightning.training import internals
-from tcri_lightning.training.threads import OneThreadIfSmall
 
 Say = Callable[[str], None]
 
@@ -83,8 +82,8 @@ def _same_rows(job: Job, checkpoint: Config) -> bool:
 def train(job: Job, folder: RunFolder, say: Say = silent, lock: bool = True) -> Trainer:
     """Bring a run to its end from wherever it is."""
     model, data = job.model, job.data
-    callbacks = [SaveRun(folder.path, job.save_every), Board(), OneThreadIfSmall(data)]
-    trainer = new_trainer(job.trainer, folder.path, callbacks)
+    callbacks = [SaveRun(folder.path, job.save_every), Board()]
+    trainer = fitting_trainer(job.trainer, model, data, folder.path, callbacks)
     require(
         not job.trainer.get("fast_dev_run"),
         "fast_dev_run would save a useless model. Lower max_steps.",
@@ -136,14 +135,16 @@ def _check_folder(job: Job, folder: RunFolder) -> None:
             not found, f"{folder.path} already holds {listing(found, 3)}. Choose another --run."
         )
         return
-    changes = identity.differences(
-        identity.identity(identity.read_config(folder)), identity.identity(job.config)
-    )
+    checkpoint = read_checkpoint(saved)
+    was, now = map(identity.identity, (identity.read_config(folder), job.config))
+    if checkpoint["tcri"]["spec"].get("migrated"):
+        now = identity.as_format_1(now)
+    changes = identity.differences(was, now)
     require(
         not changes, f"{folder.path} holds a different run: {listing(changes, 3, 200)}. {remedy}"
     )
     require(
-        _same_rows(job, read_checkpoint(saved)),
+        _same_rows(job, checkpoint),
         f"{folder.path} holds a different run: the training rows have changed. {remedy}",
     )
 

@@ -3,11 +3,12 @@
 import inspect
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from tcri_lightning.core.spec import Spec
-from tcri_lightning.errors import UserError, unknown
+from tcri_lightning.core.spec import Spec, code_inputs
+from tcri_lightning.errors import UserError, listing, require, unknown
 
+DEFAULT_STEPS = 1500
 FAMILIES: dict[str, type["Backbone"]] = {}
 
 
@@ -31,6 +32,8 @@ class Backbone:
     """Whether it is one linear map, whose features are the outputs themselves."""
     dense: ClassVar[bool] = False
     """Whether its work is about its weights times the rows."""
+    packed: ClassVar[bool] = False
+    """Whether it is an `Ensemble`, whose members can train apart."""
 
     def __init_subclass__(cls) -> None:
         if "family" in vars(cls):
@@ -53,6 +56,17 @@ class Backbone:
         """The default decay, given that of a unit Gaussian prior on weights of standard inputs."""
         return 0.0
 
+    def steps(self, rows: int) -> int:
+        """The default length of a run that only lowers the risk on so many training rows."""
+        return DEFAULT_STEPS
+
+    def head(self, features: int, outputs: int) -> nn.Module:
+        """What turns a network's features into outputs."""
+        return nn.Linear(features, outputs)
+
+    def meet(self, network: nn.Module, x: Tensor) -> None:
+        """Show a new network some training inputs, as it will get them."""
+
     def straightened(self, network: nn.Module) -> bool:
         """Leave only a network's linear path alive, and say whether it has one."""
         return False
@@ -65,12 +79,19 @@ class Backbone:
         """The user's arguments, as the network gets them."""
         return self.args
 
+    def expect(self, spec: Spec) -> None:
+        """Get ready to build for these data, or refuse them."""
+        names = [spec["columns"][at] for at in code_inputs(spec)]
+        require(
+            not names,
+            f"{listing(names)} has too many categories for the {self.name} backbone. Use ensemble, "
+            "which embeds them, or list the column in drop.",
+        )
+
     def build(self, input_shape: list[int], outputs: int, download: bool = True) -> nn.Module:
         """A new network. Without `download`, pretrained weights are left for a checkpoint."""
-        given, parameters = (
-            self.given(input_shape, outputs),
-            inspect.signature(self.network).parameters,
-        )
+        given = self.given(input_shape, outputs)
+        parameters = inspect.signature(self.network).parameters
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         for key in self.args:
             if key in given or not (key in parameters or open_ended):
@@ -82,6 +103,12 @@ class Backbone:
             raise UserError(
                 f"Cannot build the {self.name} backbone from {self.args}: {error}"
             ) from error
+
+
+def suits_ensemble(spec: Spec) -> bool:
+    """Whether inputs are flat, and neither a frozen network's features nor an old run's rows."""
+    frozen = spec["inputs"].get("frozen_backbone")
+    return len(spec["input_shape"]) == 1 and not frozen and not spec.get("migrated")
 
 
 def default_backbone(spec: Spec) -> str:

@@ -3,7 +3,8 @@
 import math
 from typing import ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tcri_lightning.backbones.base import Backbone
 from tcri_lightning.core.spec import Spec
@@ -14,6 +15,17 @@ class Linear(nn.Sequential):
 
     def __init__(self, input_shape: list[int], outputs: int) -> None:
         super().__init__(nn.Flatten(), nn.Linear(math.prod(input_shape), outputs))
+
+
+class Gain(nn.Module):
+    """The head of a linear backbone: a multiplier that stays at 1 unless a method frees it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1), requires_grad=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features * self.gain
 
 
 class LinearBackbone(Backbone):
@@ -31,3 +43,6 @@ class LinearBackbone(Backbone):
 
     def weight_decay(self, prior: float) -> float:
         return prior
+
+    def head(self, features: int, outputs: int) -> nn.Module:
+        return Gain()

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from tcri_lightning.backbones.base import Backbone
+from tcri_lightning.backbones.base import Backbone, suits_ensemble
 from tcri_lightning.core.spec import Spec
 from tcri_lightning.errors import require
 
@@ -38,7 +38,7 @@ class MLP(nn.Module):
 
 
 class MLPBackbone(Backbone):
-    """The default for tables and other inputs that are not images."""
+    """The default for inputs that are neither flat nor images."""
 
     family = "mlp"
     network = MLP
@@ -49,7 +49,7 @@ class MLPBackbone(Backbone):
     @classmethod
     def default_for(cls, spec: Spec) -> str | None:
         suits = len(spec["input_shape"]) not in (0, 3) and not spec["inputs"].get("frozen_backbone")
-        return cls.family if suits else None
+        return cls.family if suits and not suits_ensemble(spec) else None
 
     def weight_decay(self, prior: float) -> float:
         return prior

@@ -1,6 +1,7 @@
 """Batches, whose inputs are a tensor or whatever a user's loader collates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,27 @@ class EnvBatch(NamedTuple):
     x: Any
     y: Tensor
     env: Tensor
+
+
+@dataclass
+class FoldBatch:
+    """Rows that know their fold, if they are cross-fitted. It unpacks as the other batches do."""
+
+    x: Any
+    y: Tensor
+    fold: Tensor | None
+    env: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.x, self.y) if self.env is None else (self.x, self.y, self.env))
+
+    def __getitem__(self, at: int) -> Any:
+        return tuple(self)[at]
+
+
+def fold_of(batch: Any) -> Tensor | None:
+    """Each row's fold, if a batch is cross-fitted."""
+    return batch.fold if isinstance(batch, FoldBatch) else None
 
 
 class Parts(list[Any]):

@@ -26,6 +26,7 @@ def _from_1(checkpoint: dict[str, Any]) -> None:
     # Only a backbone that was given by its short name had its inputs standardised.
     saved |= {"foreign": saved["backbone"] not in ("linear", "mlp"), "feature_width": None}
     saved["thresholds"] = None
+    saved["best"] = {name: kept | {"improved": 0} for name, kept in saved["best"].items()}
     spec |= {"screened": False, "target_limits": [], "migrated": True}
     if spec["inputs"]["kind"] == "table":
         levels = {level for c in spec["inputs"]["columns"] for level in c.get("levels", [])}

@@ -51,11 +51,11 @@ class Verdict:
     """What the training environments say of a TCRI run. The manual explains each field."""
 
     environments_differ: bool
-    separated: bool
+    separated: bool | None
     invariant: bool | None
     predictor: str
     shift: Figure
-    dependence: Figure
+    dependence: Figure | None
     gap: Figure
     summary: list[str]
     dropped: list[str] = field(default_factory=list)

@@ -1,12 +1,12 @@
 """What algorithms and data know of each other."""
 
 import math
-from typing import Any, Literal, NotRequired, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from tcri_lightning.core.batches import EnvBatch
+from tcri_lightning.core.batches import EnvBatch, FoldBatch
 
 FORMAT = 2
 """The version of checkpoints, results and summaries."""
@@ -45,6 +45,10 @@ class Spec(TargetSpec):
     train_envs: list[str]
     columns: list[str]
     """For flat inputs, the user's column behind each input. Empty when inputs have no names."""
+    numbers: NotRequired[list[int]]
+    """The flat inputs that are quantities, if some are indicators or codes."""
+    embedded: NotRequired[dict[str, int]]
+    """By position, the inputs that are a category's code, and the highest code. Unknown is 0."""
     inputs: dict[str, Any]
     """The state of an `Inputs`: its `kind`, and that kind's fitted preprocessing."""
     migrated: NotRequired[bool]
@@ -53,9 +57,28 @@ class Spec(TargetSpec):
     """Identifies the rows of the training environments."""
 
 
+def code_inputs(spec: Spec) -> list[int]:
+    """The positions of the inputs that are a category's code."""
+    return [int(at) for at in spec.get("embedded", {})]
+
+
 def sample_rows(spec: Spec, values: int = SAMPLE_VALUES) -> int:
     """How many training rows a search looks at, if they may hold so many input values."""
     return min(20_000, values // math.prod(spec["input_shape"] or [2**16]))
+
+
+class Serving(NamedTuple):
+    """How a model wants its rows, where the user has set no `batch_size`.
+
+    Attributes:
+        rows: About so many in a step, from all environments together.
+        envs: The most environments in a step.
+        folds: The most folds in which a small table may be cross-fitted.
+    """
+
+    rows: int = 512
+    envs: int = 16
+    folds: int = 0
 
 
 class EnvData(Protocol):
@@ -75,15 +98,22 @@ class EnvData(Protocol):
     @property
     def train_rows(self) -> int: ...
 
+    @property
+    def folds(self) -> int: ...
+
+    def serve(self, serving: Serving) -> None: ...
+
     def use_spec(self, spec: Spec | None, frozen: dict[str, Tensor]) -> None: ...
 
     def same_training_rows(self) -> bool: ...
 
     def env_names(self, split: Split) -> list[str]: ...
 
-    def pages(self, split: Split) -> DataLoader[EnvBatch]: ...
+    def pages(self, split: Split) -> DataLoader[Any]: ...
 
     def train_sample(self, rows: int) -> EnvBatch: ...
+
+    def fold_sample(self, rows: int) -> FoldBatch: ...
 
     def sample_groups(self, rows: int) -> Tensor | None: ...
 

@@ -14,30 +14,35 @@ from tcri_lightning.core.tasks import kind_of, task_of
 from tcri_lightning.data import targets
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.data.serving import ServesRows
-from tcri_lightning.data.splits import MIN_ROWS, split_environments, too_small
+from tcri_lightning.data.splits import MIN_ROWS, cross_fit, split_environments, too_small
 from tcri_lightning.errors import UserError, listing, require, unknown
 from tcri_lightning.seeds import derive, run_seed
 
 MAX_ENVS = 1_000
+MAX_CROSS_FITTED_ROWS = 5_000
 
 
 @dataclass
 class _Prepared:
     spec: Spec
     splits: dict[Split, dict[str, Rows]]
+    drawn: bool
+    """Whether the validation rows were drawn, and are not the source's own."""
+    folded: dict[str, Rows] | None = None
 
 
 class MultiEnvDataModule(ServesRows):
     """Environments of rows, split for training, validation and testing.
 
-    A source implements `load`. Each training step gets `dict[environment name, Batch]`, with one
-    full batch per training environment. Classes, target statistics and preprocessing come from
+    A source implements `load`. Each training step gets `dict[environment name, Batch]`, with equal
+    batches from the training environments. Classes, target statistics and preprocessing come from
     training environments alone.
 
     Args:
         test_envs: Environments to hold out. They never reach `fit`.
-        batch_size: Rows per environment in each step, summed over all devices. By default 256,
-            or 32 for inputs of more than 10,000 values, such as photographs, or of no fixed shape.
+        batch_size: Rows from every environment in each step, summed over all devices. By default
+            a step holds 128 to 512 rows in all, and many environments take turns. Inputs of more
+            than 10,000 values, such as photographs, or of no fixed shape, come 32 an environment.
         val_fraction: The share of each training environment kept for validation.
         num_workers: Processes that load batches. Results do not depend on it.
         seed: Seeds splits, row order and simulated data. By default, the run's seed.
@@ -104,6 +109,10 @@ class MultiEnvDataModule(ServesRows):
         """For flat inputs, the name of the column behind each."""
         return []
 
+    def input_layout(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """A spec's `numbers` and `embedded`, if not all flat inputs are quantities."""
+        return {}
+
     def where(self, env: str, position: int) -> str:
         """How a user finds the row at a position."""
         return f"{env}, index {position}"
@@ -157,7 +166,7 @@ class MultiEnvDataModule(ServesRows):
             )
         train, val = fitting, self.load_validation()
         require(not val.keys() & test.keys(), "A test environment cannot give validation rows.")
-        if not val:
+        if drawn := not val:
             fitting = self._without_small(fitting)
             train, val = split_environments(dict(fitting), self.val_fraction, self.seed)
         parts: dict[Split, dict[str, Rows]] = {"train": dict(train), "val": val, "test": test}
@@ -174,7 +183,7 @@ class MultiEnvDataModule(ServesRows):
                 part[name] = self.encode_inputs(rows, spec["inputs"])
         if self.trained is None:
             spec["digest"] = self._digest(train, val)
-        return _Prepared(spec, parts)
+        return _Prepared(spec, parts, drawn)
 
     def _without_small(self, envs: dict[str, Rows]) -> dict[str, Rows]:
         if small := too_small(envs):
@@ -201,6 +210,7 @@ class MultiEnvDataModule(ServesRows):
             "target_limits": limits,
             "train_envs": list(train),
             "columns": self.input_columns(inputs),
+            **self.input_layout(inputs),
             "inputs": inputs,
             "digest": "",
         }
@@ -231,13 +241,28 @@ class MultiEnvDataModule(ServesRows):
         """A split's rows by environment."""
         return self._prepared.splits[split]
 
+    def folded(self, most: int) -> dict[str, Rows]:
+        prepared, folds = self._prepared, round(1 / self.val_fraction)
+        if not 2 <= folds <= most:
+            return {}
+        if prepared.folded is None:
+            train, val = self.rows("train"), self.rows("val")
+            few = sum(map(len, [*train.values(), *val.values()])) <= MAX_CROSS_FITTED_ROWS
+            joins = prepared.drawn and all(train[name].x is val[name].x for name in train)
+            prepared.folded = cross_fit(train, val, folds, self.seed) if few and joins else {}
+        return prepared.folded
+
     def describe(self) -> list[str]:
         """What was read and inferred, in a few lines."""
         spec, lines = self.spec, []
-        for title, envs in (("Training", self.rows("train")), ("Held-out", self.rows("test"))):
+        for title, envs in (("Training", self.served("train")), ("Held-out", self.rows("test"))):
             sizes = [f"{name} ({len(rows):,})" for name, rows in envs.items()]
             if sizes:
                 lines.append(f"{title} environments (rows): {listing(sizes, 8)}.")
+        if self.folds:
+            lines.append(
+                f"Cross-fitting in {self.folds} folds: each row both trains and validates."
+            )
         named = spec["classes"] or list(spec.get("targets", []))
         classes = f" of {listing(named)}" if named else ""
         return [f"Task: {spec['task']}{classes}.", *self.notes, *lines]

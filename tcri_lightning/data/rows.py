@@ -28,6 +28,7 @@ class Rows:
         index: These rows' positions in `x`. None means all of it, in order.
         groups: Rows of one group, such as a patient, stay on one side of the validation split.
         weights: How often each row is drawn in training, relative to the others.
+        folds: Each row's fold, while the rows are cross-fitted.
     """
 
     x: Tensor | LazyInputs
@@ -35,6 +36,7 @@ class Rows:
     index: Tensor | None = None
     groups: Tensor | None = None
     weights: Tensor | None = None
+    folds: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -46,9 +48,19 @@ class Rows:
 
     def subset(self, rows: Tensor) -> "Rows":
         """The rows with these numbers."""
-        groups, weights = (None if v is None else v[rows] for v in (self.groups, self.weights))
-        index = self.positions[rows]
-        return replace(self, y=self.y[rows], index=index, groups=groups, weights=weights)
+        own: dict[str, Any] = {name: v[rows] for name, v in self._by_row().items()}
+        return replace(self, index=self.positions[rows], **own)
+
+    def _by_row(self) -> dict[str, Tensor]:
+        values = {"y": self.y, "groups": self.groups, "weights": self.weights, "folds": self.folds}
+        return {name: each for name, each in values.items() if each is not None}
+
+    def followed_by(self, other: "Rows") -> "Rows":
+        """These rows and others that share their inputs."""
+        own: dict[str, Any] = {
+            name: torch.cat([each, other._by_row()[name]]) for name, each in self._by_row().items()
+        }
+        return replace(self, index=torch.cat([self.positions, other.positions]), **own)
 
     def inputs(self, rows: Tensor, seeds: Tensor | None = None) -> Any:
         """The inputs of the rows with these numbers."""

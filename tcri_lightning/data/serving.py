@@ -9,8 +9,8 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from tcri_lightning.core.batches import Batch, EnvBatch, Parts
-from tcri_lightning.core.spec import Spec, Split
+from tcri_lightning.core.batches import EnvBatch, FoldBatch, Parts
+from tcri_lightning.core.spec import Serving, Spec, Split
 from tcri_lightning.data import epochs
 from tcri_lightning.data.loading import Counter, Pages, Steps
 from tcri_lightning.data.rows import Rows
@@ -18,6 +18,7 @@ from tcri_lightning.errors import require
 from tcri_lightning.seeds import derive
 
 SMALL_BATCH = 32
+FORMAT_1_BATCH = 256
 
 
 class ServesRows(LightningDataModule):
@@ -27,6 +28,7 @@ class ServesRows(LightningDataModule):
     num_workers: int
     objections: list[str]
     _batch_size: int | None
+    _serving = Serving()
 
     @property
     def spec(self) -> Spec:
@@ -36,6 +38,24 @@ class ServesRows(LightningDataModule):
     def rows(self, split: Split) -> dict[str, Rows]:
         """A split's rows by environment."""
         raise NotImplementedError
+
+    def folded(self, most: int) -> dict[str, Rows]:
+        """All rows of the training environments in at most so many folds, if they are few."""
+        raise NotImplementedError
+
+    def serve(self, serving: Serving) -> None:
+        """Serve rows as a model wants them."""
+        self._serving = serving
+
+    def served(self, split: Split) -> dict[str, Rows]:
+        """The rows that a split's loader draws from. Cross-fitted ones both train and validate."""
+        return (split != "test" and self.folded(self._serving.folds)) or self.rows(split)
+
+    @property
+    def folds(self) -> int:
+        """The number of folds in which rows are cross-fitted, or 0."""
+        each = [rows.folds for rows in self.served("train").values() if rows.folds is not None]
+        return max((int(folds.max()) + 1 for folds in each), default=0)
 
     def check_test(self) -> None:
         """Refuse held-out environments that cannot be scored."""
@@ -50,15 +70,28 @@ class ServesRows(LightningDataModule):
     def batch_size(self) -> int:
         """Rows per environment in each step."""
         shape = self.spec["input_shape"]
-        return self._batch_size or (256 if shape and math.prod(shape) <= 10_000 else SMALL_BATCH)
+        if self._batch_size or not shape or math.prod(shape) > 10_000:
+            return self._batch_size or SMALL_BATCH
+        if self.spec.get("migrated"):
+            return FORMAT_1_BATCH
+        # A power of two, so that devices can share it.
+        share: int = 2 ** round(math.log2(self._serving.rows / self.step_envs))
+        return max(share, self._placement()[1])
+
+    @property
+    def step_envs(self) -> int:
+        """The environments in each step: all of them, if the user has set `batch_size`."""
+        count = len(self.rows("train"))
+        fixed = self._batch_size or self.spec.get("migrated")
+        return count if fixed else min(count, self._serving.envs)
 
     @property
     def train_rows(self) -> int:
         """The number of training rows in all environments."""
         return sum(map(len, self.rows("train").values()))
 
-    def _drawn(self, rows: int) -> dict[str, Rows]:
-        envs = self.rows("train")
+    def _drawn(self, rows: int, envs: dict[str, Rows] | None = None) -> dict[str, Rows]:
+        envs = envs or self.rows("train")
         generator = torch.Generator().manual_seed(derive(self.seed, "sample"))
         share = max(rows // len(envs), 8)
         return {
@@ -72,7 +105,7 @@ class ServesRows(LightningDataModule):
 
     def groups(self, split: Split) -> Tensor | None:
         """The group of each of a split's rows, ordered as the devices' `pages` are gathered."""
-        groups = _groups(self.rows(split))
+        groups = _groups(self.served(split))
         if groups is None:
             return None
         page = torch.arange(len(groups)) // self._page_size()
@@ -89,14 +122,21 @@ class ServesRows(LightningDataModule):
         """About this many training rows at most, shared equally, and the same on every call."""
         drawn = self._drawn(rows)
         if self.spec["input_shape"]:
-            return Pages(drawn, sum(map(len, drawn.values())))[0]
+            return Pages(drawn, 1).read(0, sum(map(len, drawn.values())))
         pages = Pages(drawn, self.batch_size)
         x, y, env = zip(*(pages[at] for at in range(len(pages))), strict=True)
         parts = Parts(part for page in x for part in (page if isinstance(page, Parts) else [page]))
         return EnvBatch(parts, torch.cat(y), torch.cat(env))
 
+    def fold_sample(self, rows: int) -> FoldBatch:
+        """A sample like `train_sample`, of the rows that training steps draw from."""
+        pages = Pages(self._drawn(rows, self.served("train")), 1)
+        x, y, env = pages.read(0, len(pages))
+        return FoldBatch(x, y, pages.folds, env)
+
     def _pass_batches(self) -> int:
-        return math.ceil(max(map(len, self.rows("train").values())) / self.batch_size)
+        sizes = list(map(len, self.served("train").values()))
+        return math.ceil(max(sizes) / self.batch_size) * math.ceil(len(sizes) / self.step_envs)
 
     def plan(self, trainer: Trainer | None = None) -> epochs.Plan:
         """The length of a Trainer's run and of its epochs. By default, the attached Trainer's."""
@@ -123,9 +163,9 @@ class ServesRows(LightningDataModule):
         """The optimizer steps of each of its epochs."""
         return self.plan().epoch_steps
 
-    def train_dataloader(self) -> DataLoader[dict[str, Batch]]:
-        rank, ranks = self._placement()
-        steps = Steps(self.rows("train"), self.batch_size, self.seed, rank, ranks)
+    def train_dataloader(self) -> DataLoader[Any]:
+        rows, size = self.served("train"), self.batch_size
+        steps = Steps(rows, size, self.seed, *self._placement(), self.step_envs)
         if (trainer := self.trainer) is None:
             return self._loader(steps, Counter(self._pass_batches()))
         each = trainer.accumulate_grad_batches
@@ -138,20 +178,20 @@ class ServesRows(LightningDataModule):
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
-    def val_dataloader(self) -> DataLoader[EnvBatch]:
+    def val_dataloader(self) -> DataLoader[Any]:
         return self.pages("val")
 
-    def test_dataloader(self) -> DataLoader[EnvBatch]:
+    def test_dataloader(self) -> DataLoader[Any]:
         self.check_test()
         return self.pages("test")
 
-    def predict_dataloader(self) -> DataLoader[EnvBatch]:
+    def predict_dataloader(self) -> DataLoader[Any]:
         """The held-out rows, an environment at a time. Without any, the validation rows."""
         return self.pages("test" if self.rows("test") else "val")
 
-    def pages(self, split: Split) -> DataLoader[EnvBatch]:
+    def pages(self, split: Split) -> DataLoader[Any]:
         """A split's rows in order, in batches that mix environments."""
-        pages = Pages(self.rows(split), self._page_size(), *self._placement())
+        pages = Pages(self.served(split), self._page_size(), *self._placement())
         return self._loader(pages, Counter(len(pages)))
 
     def _page_size(self) -> int:

@@ -1,4 +1,6 @@
-"""The validation split inside each training environment."""
+"""The validation split inside each training environment, and folds for cross-fitting."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -50,16 +52,45 @@ def split_environments(
     return {name: train[name] for name in envs}, {name: val[name] for name in envs}
 
 
+def cross_fit(
+    train: dict[str, Rows], val: dict[str, Rows], folds: int, seed: int
+) -> dict[str, Rows]:
+    """Each environment's rows with their folds. The validation rows are fold 0.
+
+    The others are dealt in turn, by class or as whole groups, and a group is in one fold only.
+    """
+    joined: dict[str, Rows] = {}
+    dealt: dict[int, int] = {}
+    turn = 0
+    for name in sorted(train):
+        rows, rng = train[name], np.random.default_rng(derive(seed, "folds", name))
+        if rows.groups is None:
+            turns, turn = turn + _shuffled_by_class(rows.y, rng).argsort(), turn + len(rows)
+        else:
+            for group in rng.permutation(list(dict.fromkeys(rows.groups.tolist()))).tolist():
+                dealt.setdefault(group, len(dealt))
+            turns = torch.tensor([dealt[group] for group in rows.groups.tolist()])
+        held = replace(val[name], folds=torch.zeros(len(val[name]), dtype=torch.long))
+        joined[name] = replace(rows, folds=1 + turns % (folds - 1)).followed_by(held)
+    return {name: joined[name] for name in train}
+
+
+def _is_one_class(y: Tensor) -> bool:
+    return y.ndim == 1 and not kind_of(y).regression
+
+
+def _shuffled_by_class(y: Tensor, rng: np.random.Generator) -> Tensor:
+    order = torch.from_numpy(rng.permutation(len(y)))
+    return order[y[order].argsort(stable=True)] if _is_one_class(y) else order
+
+
 def _stratified(y: Tensor, fraction: float, rng: np.random.Generator) -> Tensor:
     """Evenly spaced rows of a shuffle sorted by class. Every class keeps a row for training."""
-    order = torch.from_numpy(rng.permutation(len(y)))
-    one_class = y.ndim == 1 and not kind_of(y).regression
-    if one_class:
-        order = order[y[order].argsort(stable=True)]
+    order = _shuffled_by_class(y, rng)
     count = min(max(1, round(fraction * len(y))), len(y) - 2)
     held = torch.zeros(len(y), dtype=torch.bool)
     held[order[((torch.arange(count).double() + 0.5) * len(y) / count).long()]] = True
-    if one_class:
+    if _is_one_class(y):
         kept = held & torch.isin(y, y[~held])
         held = kept if kept.any() else held
     return held

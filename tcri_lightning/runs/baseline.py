@@ -16,7 +16,7 @@ def constant_scores(data: MultiEnvDataModule, split: Split) -> Scores | None:
 
     None for a split without rows, and for a model that did not count its classes.
     """
-    task, envs = task_of(data.spec), data.rows(split)
+    task, envs = task_of(data.spec), data.served(split)
     outputs = task.constant()
     if outputs is None or not envs:
         return None
@@ -27,7 +27,7 @@ def constant_scores(data: MultiEnvDataModule, split: Split) -> Scores | None:
 
 def class_counts(data: MultiEnvDataModule, split: Split) -> dict[str, Any]:
     """A split's rows by class. Several labels have an entry each, and numbers have none."""
-    y = [rows.y for rows in data.rows(split).values()]
+    y = [rows.y for rows in data.served(split).values()]
     return task_of(data.spec).count_classes(torch.cat(y)) if y else {}
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tcri_lightning.algorithms import TCRI, Algorithm
-from tcri_lightning.algorithms.network import apply_in_batches
+from tcri_lightning.algorithms.network import Network, apply_in_batches
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.scores import score
-from tcri_lightning.core.spec import FORMAT, Split
+from tcri_lightning.core.spec import FORMAT, Serving, Split
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.files import replacing, write_json
@@ -22,9 +22,17 @@ from tcri_lightning.runs.resampling import deviations
 RECORD, ROWS = "record.json", "rows.npz"
 
 
-def _evaluate(network: nn.Module, batches: Any) -> list[Tensor]:
+def _evaluate(
+    model: Algorithm, network: Network, data: MultiEnvDataModule, split: Split
+) -> list[Tensor]:
     """A split's outputs, targets and environments."""
-    parts = [(apply_in_batches(network, x), y, env) for x, y, env in batches]
+
+    def apply(x: Any) -> Tensor:
+        # If the model was cross-fitted, the validation split was its first fold.
+        first = x.new_zeros(len(x)).long() if split == "val" and model.members else None
+        return model.held_out(network, x, first)
+
+    parts = [(apply_in_batches(network, x, apply), y, env) for x, y, env in data.pages(split)]
     return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
@@ -68,8 +76,10 @@ def save_record(folder: Path, record: dict[str, Any], arrays: dict[str, Any]) ->
 def write_record(model: Algorithm, data: MultiEnvDataModule, folder: RunFolder) -> None:
     """Save a run's scores and gap as `record.json`, and its rows' outputs as `rows.npz`."""
     task = model.task
+    # Trials are compared on the same rows, though only some are cross-fitted.
+    data.serve(Serving())
     splits: list[Split] = ["val", "test"] if data.rows("test") else ["val"]
-    found = {split: _evaluate(model.network, data.pages(split)) for split in splits}
+    found = {split: _evaluate(model, model.network, data, split) for split in splits}
     record: dict[str, Any] = {
         split: score(outputs, y, env, task, data.env_names(split), model.own_metrics)
         for split, (outputs, y, env) in found.items()
@@ -86,7 +96,7 @@ def write_record(model: Algorithm, data: MultiEnvDataModule, folder: RunFolder) 
         gap = val.subset(val.usual()).gap()
         record["gap"] = {name: float(value) for name, value in gap._asdict().items()}
     if isinstance(model, TCRI) and model.found_spurious_signal:
-        arrays["spurious"] = model.signal(_evaluate(model.specific, data.pages("val"))[0])
+        arrays["spurious"] = model.signal(_evaluate(model, model.specific, data, "val")[0])
     if "test" in record:
         folder.update_results(model, baseline(data, "test"), test=record["test"])
     figures = row_figures(task, data, *found[splits[-1]])

@@ -9,12 +9,16 @@ from tcri_lightning.core.results import Rule
 
 TIE = 0.01
 """Losses this close count as equal, and the later step wins: its learning rate is less noisy."""
+PROGRESS = 0.002
+"""A loss has improved if it fell by this share."""
 
 
 class Snapshot(TypedDict):
     """One network at one validation, in values that a checkpoint can hold."""
 
     step: int
+    improved: int
+    """The last step at which the loss improved."""
     rule: Rule
     strength: float
     """The share of its full weight that the penalty had; 1 without a penalty."""
@@ -47,6 +51,7 @@ def judge(rows: Outputs, step: int, strength: float | None, penalty: float = 0.0
         rule = "invariance" if gap is not None and gap.within_noise else "last"
     return Snapshot(
         step=step,
+        improved=step,
         rule=rule,
         strength=1.0 if strength is None else strength,
         loss=float(risks.mean()) if strength is None else float(risks.max()) + penalty,
@@ -71,6 +76,8 @@ def keep_better(best: dict[str, Snapshot], name: str, new: Snapshot, network: nn
         if now == was and new["rule"] != "last":
             if new["loss"] > old["loss"] + TIE * abs(old["loss"]):
                 return
+            if new["loss"] > old["loss"] - PROGRESS * abs(old["loss"]):
+                new["improved"] = old["improved"]
             new["loss"] = min(new["loss"], old["loss"])
     new["weights"] = weights_of(network)
     best[name] = new

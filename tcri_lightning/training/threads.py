@@ -16,11 +16,11 @@ class OneThreadIfSmall(Callback):
     """On a busy machine, threads that meet after every tiny operation run ten times slower."""
 
     def __init__(self, data: MultiEnvDataModule) -> None:
-        self.rows = data.batch_size * len(data.spec["train_envs"])
-        self.before = torch.get_num_threads()
+        self.data, self.before = data, torch.get_num_threads()
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        work = self.rows * sum(weights.numel() for weights in pl_module.network.parameters())
+        rows = self.data.batch_size * self.data.step_envs
+        work = rows * sum(weights.numel() for weights in pl_module.network.parameters())
         if pl_module.family.dense and work <= SMALL_STEP and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)
 

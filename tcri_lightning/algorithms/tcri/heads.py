@@ -15,9 +15,10 @@ class EnvHeads(nn.Module):
         self.weight = nn.Parameter(torch.empty(envs, features, outputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(envs * outputs))
 
-    def forward(self, features: Tensor) -> Tensor:
-        """(environments, rows, features) to (environments, rows, outputs)."""
-        return torch.baddbmm(self.bias.view(len(features), 1, -1), features, self.weight)
+    def forward(self, features: Tensor, places: Tensor) -> Tensor:
+        """(environments, rows, features) to (environments, rows, outputs), by the heads' places."""
+        bias = self.bias.view(len(self.weight), 1, -1).index_select(0, places)
+        return torch.baddbmm(bias, features, self.weight.index_select(0, places))
 
 
 class VoteTable(nn.Module):
@@ -43,6 +44,6 @@ class VoteTable(nn.Module):
         counts += (overall / overall.sum())[:, None]
         self.table.copy_((counts / counts.sum(1, keepdim=True)).log())
 
-    def forward(self, votes: Tensor) -> Tensor:
-        """(environments, rows) to (environments, rows, classes)."""
-        return self.table[torch.arange(len(votes), device=votes.device)[:, None], votes]
+    def forward(self, votes: Tensor, places: Tensor) -> Tensor:
+        """(environments, rows) to (environments, rows, classes), by the environments' places."""
+        return self.table[places[:, None], votes]

@@ -18,19 +18,20 @@ from tcri_lightning.algorithms.tcri.dependence import dependence
 from tcri_lightning.algorithms.tcri.heads import EnvHeads, VoteTable
 from tcri_lightning.algorithms.tcri.joint import Joint
 from tcri_lightning.algorithms.tcri.recipe import Heads, Measure, Recipe, ScheduleName, Settings
-from tcri_lightning.algorithms.tcri.schedule import Schedule
+from tcri_lightning.algorithms.tcri.schedule import Pooled, Schedule
 from tcri_lightning.algorithms.tcri.split import Split
 from tcri_lightning.algorithms.tcri.staged import Staged
 from tcri_lightning.algorithms.tcri.verdict import MAX_COLUMNS, find_verdict, reliance
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Verdict
+from tcri_lightning.core.spec import Serving, Spec
 from tcri_lightning.errors import require
+from tcri_lightning.shift.search import Finding
 from tcri_lightning.shift.separation import measure_separation
 from tcri_lightning.training import internals
-from tcri_lightning.training.selection import judge, keep_better
 
-SCHEDULES: dict[str, type[Schedule]] = {kind.name: kind for kind in (Split, Joint, Staged)}
+SCHEDULES: dict[str, type[Schedule]] = {kind.name: kind for kind in (Split, Joint, Staged, Pooled)}
 TRUNK_LAYER = 128
 
 
@@ -50,7 +51,8 @@ class TCRI(Algorithm):
             objectives.
         schedule: split divides flat inputs between the branches before training. joint trains
             both on everything. staged trains the specific branch first and freezes it. By default
-            split if a division is found, else staged for one class a row and otherwise joint.
+            split if a division is found, and no branches if the search rules one out. Other inputs
+            get staged for one class a row, and otherwise joint.
         measure: The dependence: squared partial correlation of the branches' scores, L1 norm of
             their features' conditional cross-covariance, or HSIC on residuals or within classes.
         heads: What scores the specific branch: one shared head, or a head per environment that
@@ -68,11 +70,12 @@ class TCRI(Algorithm):
     """
 
     min_envs = 2
-    whole_batch = True
+    whole_batch = fits_only = True
     settings: Settings
     specific: Network
     rival: Network | None
     votes: VoteTable | None
+    env_heads: EnvHeads | None
 
     def __init__(
         self,
@@ -122,7 +125,7 @@ class TCRI(Algorithm):
         found = self.verdict
         if found is None or not self.settings.choose:
             return False
-        return found.predictor == "general" and found.separated and found.environments_differ
+        return found.predictor == "general" and bool(found.separated) and found.environments_differ
 
     @property
     def outcome(self) -> dict[str, Any]:
@@ -158,7 +161,23 @@ class TCRI(Algorithm):
             "TCRI compares environments in validation too. Give validation rows by environment.",
         )
 
+    def may_train_apart(self, spec: Spec) -> bool:
+        fixed = "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
+        return fixed in (None, "split") and super().may_train_apart(spec)
+
+    def trains_apart(self) -> bool:
+        return self.schedule.apart and super().trains_apart()
+
+    def serving(self) -> Serving:
+        serving = super().serving()
+        # The penalty is a correlation within each environment, which needs rows.
+        return serving._replace(rows=256, envs=4) if self.members and self.division else serving
+
     def build_extras(self) -> None:
+        found = self._plan(self.sample) if self.sample is not None else None
+        self.rival = self.votes = self.env_heads = None
+        if not self.schedule.branches:
+            return
         if self.share_trunk:
             require(not self.family.linear, "A linear backbone has no trunk to share.")
             trunk, width = Trunk(self.network.front, self.network.backbone), self.feature_width
@@ -170,34 +189,41 @@ class TCRI(Algorithm):
         else:
             self.specific, twin = self.new_network(), copy.deepcopy(self.network)
         if self.sample is not None:
-            self._plan(self.sample)
-        self.rival = self.votes = None
+            self.division = Split(self).divide(found, self.sample.x) if found else None
         rival = self.schedule.arrange(twin)
         self.rival = rival if self.settings.choose else None
-        self.env_heads: EnvHeads | None = None
         if self.settings.heads != "shared":
             width = self.feature_width * (2 if self.settings.heads == "both" else 1)
             self.env_heads = EnvHeads(len(self.spec["train_envs"]), width, self.task.outputs)
 
-    def _plan(self, sample: EnvBatch) -> None:
-        """Settle the schedule, and divide the inputs if it is `split`."""
-        name = "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
+    def _plan(self, sample: EnvBatch) -> Finding | None:
+        """Settle the schedule, and return the division if it is `split`."""
+        name: str | None = (
+            "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
+        )
         found = Split(self).search(sample) if name in (None, "split") else None
         self.search = found.figures() if found else None
-        self.division = Split(self).divide(found, sample.x) if found and found.divides else None
+        division = self.division = None
+        if found and found.divides:
+            name, division = "split", found
+        elif found and not name and self.given.get("choose", True):
+            name = "pooled" if Split(self).rules_out_branches(found) else None
         require(
-            self.division or name != "split",
+            division or name != "split",
             "No inputs were found whose removal ends a shift between sites, so schedule split "
             "cannot be used. Leave schedule unset.",
         )
-        name = "split" if self.division else name or ("staged" if self.task.classes else "joint")
+        name = name or ("staged" if self.task.classes else "joint")
         steps = self.data.steps
         require(self.given.get("stage_steps", 0) < steps, f"stage_steps must be below {steps}.")
         defaults = SCHEDULES[name](self).defaults(steps) | {"schedule": name}
         self.settings = recipes.resolve(self.recipe, self.given, defaults)
+        return division
 
     def networks(self) -> dict[str, Network]:
         """The general and specific branches, and their rival if there is one."""
+        if not self.schedule.branches:
+            return {"pooled": self.network}
         named = {"general": self.network, "specific": self.specific}
         return named if self.rival is None else named | {self.schedule.rival_name: self.rival}
 
@@ -206,6 +232,8 @@ class TCRI(Algorithm):
         return self.schedule.signal(outputs)
 
     def strength(self, step: int) -> float | None:
+        if self.members is not None or not self.schedule.branches:
+            return None
         separation, invariance = self.settings.ramps(step, self.steps)
         if self.settings.invariance_weight:
             return min(separation, invariance)
@@ -223,6 +251,11 @@ class TCRI(Algorithm):
         return {k: partial(net.backbone, shared) for k, net in self.networks().items()}
 
     def forward_envs(self, x: Any, y: Tensor) -> Envs:
+        if self.members is not None or not self.schedule.branches:
+            self._passes = {
+                k: self.forward_network(net, x, y) for k, net in self.networks().items()
+            }
+            return next(iter(self._passes.values()))
         encoders, idle = self._encode(x), self.schedule.idle(self.global_step)
         self._passes = {}
         for name, network in self.networks().items():
@@ -257,6 +290,9 @@ class TCRI(Algorithm):
         return loss
 
     def step_loss(self, envs: Envs) -> Tensor:
+        if not self.schedule.branches:
+            self._training, self._passes = "pooled", {}
+            return self.objective(envs)
         loss = self._specific_loss(envs, self._passes["specific"])
         for name in reversed([name for name in self._passes if name != "specific"]):
             self._training, own = name, envs if name == "general" else self._passes[name]
@@ -278,7 +314,7 @@ class TCRI(Algorithm):
                 torch.cat([general.features, specific.features], -1) if both else specific.features
             )
             risk, probe = (
-                self.task.risks(self.env_heads(read), general.y).mean(),
+                self.task.risks(self.env_heads(read, self.step_places()), general.y).mean(),
                 risk - risk.detach(),
             )
         self.record("risk/specific", risk)
@@ -289,31 +325,30 @@ class TCRI(Algorithm):
             # Even a zero gradient would let momentum and weight decay move the branch.
             self.networks()[idle].zero_grad(set_to_none=True)
 
-    def evaluate(self, x: Any) -> Tensor:
-        if self.trainer.state.fn != "fit":
-            return super().evaluate(x)
+    def evaluate_all(self, x: Any) -> Tensor:
         encoders = self._encode(x)
         return torch.cat([net.head(encoders[name]()) for name, net in self.networks().items()], 1)
 
     def consider(self, rows: dict[str, Outputs]) -> dict[str, float | None]:
-        usual, step = _usual(rows), self.global_step
-        shared, _ = measure_separation(usual["general"], self.signal(usual["specific"].values))
-        scale_free = self.settings.measure == "correlation"
-        logged: dict[str, float | None] = {"val/dependence": shared}
-        for name, network in self.networks().items():
-            strength = None if name == "pooled" else self.strength(step - 1)
+        logged: dict[str, float | None] = {}
+        shared, scale_free = 0.0, self.settings.measure == "correlation"
+        if self.schedule.branches:
+            usual = _usual(rows)
+            signal = self.signal(usual["specific"].values)
+            shared = logged["val/dependence"] = measure_separation(usual["general"], signal)[0]
+        for name in self.networks():
+            strength = None if name == "pooled" else self.strength(self.global_step - 1)
             penalty = (
                 self.settings.penalty_weight * shared if scale_free and name != "linear" else 0
             )
-            found = judge(rows[name], step, strength, penalty)
+            found = self.rank(name, rows[name], strength, penalty)
             logged[f"val/gap/{name}"] = found["gap"]
             logged.setdefault("val/gap/noise", found["noise"])
-            keep_better(self.best, name, found, network)
         return logged
 
     def choose(self, rows: dict[str, Outputs]) -> str:
         if self.rival is None:
-            return "general"
+            return next(iter(self.networks()))
         if self.search and not (self.search["differ"] or self.division):
             return "pooled"
         return self.schedule.choose(_usual(rows), self.orients)
@@ -327,7 +362,7 @@ class TCRI(Algorithm):
             roles["general"] = "linear"
         usual = _usual({role: rows[source] for role, source in roles.items()})
         predictor = "pooled" if name == "pooled" else "general"
-        signal = self.signal(usual["specific"].values)
+        signal = self.signal(usual["specific"].values) if self.schedule.branches else None
         found = find_verdict(usual, predictor, self.best[name], signal, self.search)
         columns, relied = self.spec["columns"], {}
         # Shuffling every column is too slow for each checkpoint along the way.
@@ -343,6 +378,6 @@ class TCRI(Algorithm):
 
 def _usual(rows: dict[str, Outputs]) -> dict[str, Outputs]:
     """Every network's outputs on the rows where none has a stray error."""
-    first = rows["general"]
+    first = next(iter(rows.values()))
     usual = first.of(torch.cat([each.values for each in rows.values()], 1)).usual()
     return {name: each.subset(usual) for name, each in rows.items()}

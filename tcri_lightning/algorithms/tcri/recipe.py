@@ -16,7 +16,7 @@ Heads = Literal["shared", "specific", "both"]
 class Settings:
     """Every setting of one run. `TCRI` describes them."""
 
-    schedule: ScheduleName
+    schedule: ScheduleName | Literal["pooled"]
     measure: Measure
     heads: Heads
     penalty_weight: float = 1.0

@@ -21,6 +21,10 @@ class Schedule:
 
     name: ClassVar[str]
     rival_name: ClassVar[str] = "pooled"
+    branches: ClassVar[bool] = True
+    """Whether there are two branches at all."""
+    apart: ClassVar[bool] = False
+    """Whether the penalty is not what keeps the predictor safe, so that members can train apart."""
 
     def __init__(self, model: "TCRI") -> None:
         self.model = model
@@ -66,3 +70,11 @@ class Schedule:
     def is_safer(self, branch: Outputs, other: Tensor, pooled: Tensor) -> bool:
         """Whether a branch should predict in place of the pooled network."""
         return weigh(branch, pooled).favours_branch
+
+
+class Pooled(Schedule):
+    """The search has left nothing for branches to find, so one network trains as in ERM."""
+
+    name = "pooled"
+    branches = False
+    apart = True

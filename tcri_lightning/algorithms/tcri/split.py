@@ -10,7 +10,9 @@ from tcri_lightning.algorithms.network import Front, Network
 from tcri_lightning.algorithms.tcri.schedule import Schedule
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.outputs import Outputs
-from tcri_lightning.shift.search import GUARD, Finding, find_shift, members
+from tcri_lightning.core.spec import code_inputs
+from tcri_lightning.shift.codes import with_codes_read
+from tcri_lightning.shift.search import GUARD, MAX_MIXED_INPUTS, Finding, find_shift, members
 from tcri_lightning.shift.subsets import Evidence
 
 
@@ -19,6 +21,7 @@ class Split(Schedule):
 
     name = "split"
     rival_name = "linear"
+    apart = True
 
     def search(self, sample: EnvBatch) -> Finding | None:
         """Look for what shifts, if the inputs are flat and standardised."""
@@ -31,10 +34,26 @@ class Split(Schedule):
             model.data.sample_groups(model.sample_size()),
         )
         rows = Evidence(x, y, sample.env, groups, model.task, model.spec["columns"])
+        rows = with_codes_read(rows, code_inputs(model.spec))
         return find_shift(rows, not model.family.linear, model.given.get("guard", GUARD))
+
+    def rules_out_branches(self, found: Finding) -> bool:
+        """Whether training could find nothing that the search has not.
+
+        It could among many inputs that are not a table's columns, whose mixtures were not searched.
+        """
+        spec = self.model.spec
+        searched = bool(spec["columns"]) or spec["input_shape"][0] <= MAX_MIXED_INPUTS
+        return not found.divides and (searched or not found.differ)
 
     def divide(self, found: Finding, x: Tensor) -> dict[str, Any]:
         """Give each branch its side of the inputs, and describe the division."""
+        division = self._divide(found, x)
+        for branch in (self.model.network, self.model.specific):
+            self.model.family.meet(branch.backbone, branch.front(x))
+        return division
+
+    def _divide(self, found: Finding, x: Tensor) -> dict[str, Any]:
         model, shift = self.model, {"value": found.shift, "noise": found.floor}
         front, other = model.network.front, model.specific.front
         assert isinstance(front, Front) and isinstance(other, Front)

@@ -40,7 +40,7 @@ class Staged(Schedule):
         model = self.model
         if model.votes is None or self.idle(model.global_step) == "general":
             return super().general_terms(general, specific)
-        shifted = general.outputs + model.votes(specific.outputs.argmax(-1))
+        shifted = general.outputs + model.votes(specific.outputs.argmax(-1), model.step_places())
         risk = model.task.risks(shifted, general.y).mean()
         return risk, specific._replace(outputs=self.signal(specific.outputs))
 

@@ -18,6 +18,11 @@ from tcri_lightning.training.selection import Snapshot
 
 MAX_COLUMNS = 200
 WEAK_CHECK = 0.02
+_SEPARATION = {
+    True: "The branches separated: given the target, they are nearly uncorrelated.",
+    False: "The branches did not separate: given the target, they are still correlated.",
+    None: "The search found no inputs that are worth dropping, so no branches were trained.",
+}
 
 
 def figures(gap: Gap) -> Figure:
@@ -29,7 +34,7 @@ def find_verdict(
     rows: dict[str, Outputs],
     predictor: str,
     kept: Snapshot,
-    signal: Tensor,
+    signal: Tensor | None,
     search: dict[str, Any] | None,
 ) -> Verdict:
     """Three answers, the figures behind them, and the same in plain words.
@@ -38,13 +43,15 @@ def find_verdict(
         rows: Each network's validation outputs.
         predictor: The one that predicts: general or pooled.
         kept: Its step.
-        signal: The specific branch's signal.
+        signal: The specific branch's signal, if there are branches.
         search: The figures of the search among flat inputs, if it ran. It saw more rows.
     """
     assert kept["gap"] is not None and kept["noise"] is not None
     gap = Figure(value=kept["gap"], noise=kept["noise"])
-    shared, noise = measure_separation(rows["general"], signal)
-    separated = shared <= noise + SEPARATED
+    separated = dependence = None
+    if signal is not None:
+        shared, noise = measure_separation(rows["general"], signal)
+        separated, dependence = shared <= noise + SEPARATED, Figure(value=shared, noise=noise)
     if search:
         shift, differ, smallest = search["shift"], search["differ"], search["smallest_shift"]
     else:
@@ -57,9 +64,7 @@ def find_verdict(
         if differ
         else "The training environments do not differ enough to tell a cause from an effect. A "
         f"shift that adds less than {smallest:.1%} to their error could not have been seen.",
-        "The branches separated: given the target, they are nearly uncorrelated."
-        if separated
-        else "The branches did not separate: given the target, they are still correlated.",
+        _SEPARATION[separated],
         _predicting(predictor, divided),
         said,
     ]
@@ -69,7 +74,7 @@ def find_verdict(
         invariant=invariant,
         predictor=predictor,
         shift=shift,
-        dependence=Figure(value=shared, noise=noise),
+        dependence=dependence,
         gap=gap,
         summary=words,
         dropped=divided["dropped"] if divided else [],
@@ -81,7 +86,7 @@ def find_verdict(
 def _predicting(predictor: str, divided: dict[str, Any] | None) -> str:
     if predictor == "pooled":
         return (
-            "No branch was shown to be safer, so a network that reads everything predicts, as in "
+            "Nothing was shown to be safer, so a network that reads everything predicts, as in "
             "ERM. It may lean on a spurious feature."
         )
     if divided is None:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.backbones.base import DEFAULT_STEPS
 from tcri_lightning.errors import UserError, require
 from tcri_lightning.files import write_text
 from tcri_lightning.runs.folder import RunFolder
@@ -14,6 +15,7 @@ from tcri_lightning.runs.folder import RunFolder
 Config = dict[str, Any]
 PATHS = ("path", "root", "cache", "frozen_weights", "image_root")
 HEADER = "# Written by tcri fit.\n"
+UNSET = (("trainer.check_val_every_n_epoch", 1), ("trainer.max_steps", -1))
 _TRAINING = (
     "accumulate_grad_batches",
     "callbacks",
@@ -47,9 +49,16 @@ def identity(config: Config) -> Config:
         name: value
         for name, value in flatten(config)
         if name not in incidental
-        and (name, value) != ("trainer.check_val_every_n_epoch", 1)
+        and (name, value) not in UNSET
         and (not name.startswith("trainer.") or name.removeprefix("trainer.") in _TRAINING)
     }
+
+
+def as_format_1(options: Config) -> Config:
+    """An `identity` as format 1 stored it, with the default number of steps written out."""
+    if "trainer.max_epochs" in options:
+        return options
+    return {"trainer.max_steps": DEFAULT_STEPS} | options
 
 
 def differences(old: Config, new: Config) -> list[str]:

@@ -26,7 +26,7 @@ from tcri_lightning.errors import require
 
 HINT = (
     "--model.help TCRI and --data.help Table show the options of a method and of a data source. "
-    f"The Trainer's options come last. Training takes {trainers.DEFAULT_STEPS} steps by default."
+    "The Trainer's options come last. By default, the length of training follows the data."
 )
 IN_MEMORY = "<DataFrame>"
 """Stands in a configuration for the path of a table that was given from Python."""
@@ -102,7 +102,6 @@ class TcriCLI(LightningCLI):
             trainer["default_root_dir"] is None,
             "A run's files go to --run, so --trainer.default_root_dir does not apply.",
         )
-        trainer["max_steps"] = trainers.default_steps(dict(trainer))
         # The saved configuration must work from any folder.
         for key in PATHS:
             if (value := self.config.get(f"data.init_args.{key}")) and str(value) != IN_MEMORY:

@@ -186,6 +186,26 @@ class Task(ABC):
                 f"{shapes[1]}: {error}"
             ) from error
 
+    def row_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Each row's loss, by the user's if there is one. That must be a `mean_of_rows`."""
+        if self.loss is None:
+            return self.losses(outputs, y)
+
+        def alone(row: Tensor, target: Tensor) -> Tensor:
+            return self.risks(row[None, None], target[None, None])[0]
+
+        each: Tensor = torch.vmap(alone)(outputs.flatten(0, -2), y.flatten(0, outputs.ndim - 2))
+        return each.view(outputs.shape[:-1])
+
+    def mean_of_rows(self, y: Tensor) -> bool:
+        """Whether, on these targets, the risk is the mean of losses that each row has alone."""
+        outputs = torch.linspace(-2, 2, len(y) * self.outputs).double().view(len(y), -1)
+        whole = self.risks(outputs[None], y[None])[0]
+        try:
+            return bool(self.row_losses(outputs, y).mean().isclose(whole))
+        except UserError:
+            return False
+
     def gradients(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's gradient of its loss in its outputs, itself differentiable."""
         if self.loss is None:

@@ -12,6 +12,9 @@ from tcri_lightning.data.tables.schema import Column, raw_dtype
 from tcri_lightning.errors import require
 
 MAX_INPUTS = 50_000
+MAX_INDICATORS = 1_000
+COMMONEST = 128
+"""A category with more labels than `MAX_INDICATORS` gets a code, and indicators for so many."""
 
 
 class _Input(NamedTuple):
@@ -28,6 +31,11 @@ class _Input(NamedTuple):
     squash: float = 0.0
     """If above 0, the input is this multiple of the scaled value's signed logarithm."""
 
+    @property
+    def is_value(self) -> bool:
+        """Whether the input is the column's value on another scale."""
+        return math.isnan(self.level) and not self.wave and not self.squash
+
 
 def _inputs(source: int, column: Column) -> list[_Input]:
     made = []
@@ -39,8 +47,13 @@ def _inputs(source: int, column: Column) -> list[_Input]:
         made.append(_Input(source, centre, width, squash=gain))
     for period in column.get("periods", []):
         made += [_Input(source, at, period / math.tau, wave=1.0) for at in (0.0, period / 4)]
-    for index, level in enumerate(column.get("levels", [])):
-        value = level if isinstance(level, float) else index
+    levels = column.get("levels", [])
+    marked = list(range(len(levels)))
+    if len(levels) > MAX_INDICATORS:
+        made.append(_Input(source, shift=-1.0))
+        marked = sorted(marked, key=lambda index: -column["shares"][index])[:COMMONEST]
+    for index in marked:
+        value = float(levels[index]) if column["kind"] == "number" else index
         made.append(_Input(source, level=value, fill=column["shares"][index]))
     return made
 
@@ -50,6 +63,8 @@ class Encoder(nn.Module):
 
     Attributes:
         names: The column behind each input.
+        numbers: The inputs that are quantities.
+        embedded: By position, the inputs that are a category's code from 1 up, and the highest.
     """
 
     source: Tensor
@@ -66,6 +81,11 @@ class Encoder(nn.Module):
             f"{MAX_INPUTS:,}. Drop some.",
         )
         self.names = [columns[made.source]["name"] for made in inputs]
+        valued = {at: columns[made.source] for at, made in enumerate(inputs) if made.is_value}
+        self.numbers = [at for at, c in valued.items() if c["kind"] in ("number", "date")]
+        self.embedded = {
+            str(at): len(c["levels"]) for at, c in valued.items() if c["kind"] == "category"
+        }
         self.waves = any(made.wave for made in inputs)
         self.tails = any(made.squash for made in inputs)
         self.register_buffer("source", torch.tensor([made.source for made in inputs]))

@@ -15,7 +15,7 @@ from tcri_lightning.functional.outliers import usual_range
 from tcri_lightning.functional.precision import compact_dtype
 
 Kind = Literal["number", "boolean", "category", "date"]
-MAX_CATEGORIES = 1_000
+MAX_CATEGORIES = 100_000
 MAX_LEVELS = 32
 FEW = 20
 REACH = 100
@@ -35,7 +35,10 @@ class Column(TypedDict):
     tail: NotRequired[list[float]]
     """The centre, width and gain of a further, logarithmic input, for a heavy tail."""
     levels: NotRequired[list[str] | list[float]]
-    """A category's labels, or the values of a number that takes few. Each gets an indicator."""
+    """A category's labels, or the values of a number that takes few. Each gets an indicator.
+
+    Very many labels are embedded instead.
+    """
     shares: NotRequired[list[float]]
     """How often each level occurs."""
     closed: NotRequired[bool]

@@ -19,17 +19,15 @@ def _error(run: harness.Run, kind: str) -> float:
     )
 
 
-def graph_errors(family: str, seed: int, steps: int) -> tuple[float, float, float]:
+def graph_errors(family: str, seed: int) -> tuple[float, float, float]:
     """The worst test error of TCRI, of ERM, and of ERM on the safe columns."""
     frame, safe, _ = graphs.draw(family, seed)
     held = [name for name in frame.env.unique() if name.startswith("test")]
-    options: dict[str, Any] = {
-        "test_envs": held,
-        "batch_size": 256 if frame.env.nunique() < 10 else 32,
-    }
-    everything, safely = (partial(Table, frame, "y", "env", own, **options) for own in (None, safe))
+    everything, safely = (
+        partial(Table, frame, "y", "env", own, test_envs=held) for own in (None, safe)
+    )
     tcri, erm, oracle = (
-        _error(harness.run(model, data, seed, max_steps=steps), "worst")
+        _error(harness.run(model, data, seed), "worst")
         for model, data in ((TCRI, everything), (ERM, everything), (ERM, safely))
     )
     return tcri, erm, oracle
@@ -49,7 +47,7 @@ def _graphs(options: Any) -> None:
     seeds = range(options.first_seed, options.first_seed + (options.seeds or 13))
     rows = []
     for family in options.names or graphs.FAMILIES:
-        jobs = [(family, seed, options.steps) for seed in seeds]
+        jobs = [(family, seed) for seed in seeds]
         tcri, erm, safe = np.array(harness.each(graph_errors, jobs, options.workers)).T
         rows.append([(tcri <= 1.25 * safe).mean(), (tcri > 1.1 * erm).mean()])
         medians = f"TCRI {np.median(tcri / safe):.2f}, ERM {np.median(erm / safe):.2f}"
@@ -76,7 +74,6 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("suite", choices=["graphs", "tables"])
     parser.add_argument("names", nargs="*", help="Families or tasks. By default all.")
-    parser.add_argument("--steps", type=int, default=1500, help="For graphs.")
     parser.add_argument("--tasks", type=Path, help="A JSON file of Table's options, by task.")
     parser.add_argument("--models", nargs="+", default=["ERM", "TCRI"], choices=["ERM", "TCRI"])
     parser.add_argument("--kind", choices=["mean", "worst"], default="mean")

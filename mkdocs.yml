@@ -7,6 +7,7 @@ nav:
   - python.md
   - lightning.md
   - methods.md
+  - learner.md
   - choosing.md
   - runs.md
   - monitoring.md

@@ -8,15 +8,18 @@ import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 
+from tcri_lightning.algorithms.calibrating import HeldOut
 from tcri_lightning.algorithms.members import VIEWS, choose_blend
 from tcri_lightning.algorithms.network import Network, evaluating
 from tcri_lightning.algorithms.predictor import Predictor, tags
 from tcri_lightning.core.batches import EnvBatch
+from tcri_lightning.core.calibration import temper
 from tcri_lightning.core.outputs import Outputs
-from tcri_lightning.core.results import Scores, Selection
+from tcri_lightning.core.results import Calibration, Scores, Selection, Tested
 from tcri_lightning.core.scores import score
+from tcri_lightning.core.spec import Spec, Split
 from tcri_lightning.errors import require
-from tcri_lightning.training import internals
+from tcri_lightning.training import internals, loaders
 from tcri_lightning.training.selection import Snapshot, judge, keep_better, weights_of
 
 AVERAGING = (StochasticWeightAveraging, WeightAveraging)
@@ -28,24 +31,45 @@ class Chooser(Predictor):
     A checkpoint's weights and the `val/` scores are always those. What is needed to train on lies
     beside them in the checkpoint.
 
+    Args:
+        calibrate: Whether probabilities get a temperature, fitted on held-out rows. By default
+            they do.
+
     Attributes:
         best: By network, its best step so far.
         selection: The step that the finished run kept.
+        calibration: What the validation rows said of how far to trust that step.
+        tested: The rows of the latest test. No checkpoint holds them.
     """
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, calibrate: bool | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.calibrate = calibrate
+        self.calibration: Calibration | None = None
+        self.tested: Tested | None = None
         self.best: dict[str, Snapshot] = {}
         self.selection: Selection | None = None
         self._finished = False
         self._validated: dict[str, Any] | None = None
         self._leading: tuple[str, int] | None = None
         self._blended: dict[str, float] = {}
+        self._site_outputs: dict[str, Tensor] = {}
+
+    def build(
+        self, spec: Spec, sample: EnvBatch | None = None, saved: Mapping[str, Any] | None = None
+    ) -> None:
+        super().build(spec, sample, saved)
+        self.network.centre = self.task.centre().to(self.network.centre)
 
     @property
     def outcome(self) -> dict[str, Any]:
         """What training decided, as plain data. Checkpoints and results hold the same."""
-        return {"selection": asdict(self.selection)} if self.selection else {}
+        found: dict[str, Any] = {"selection": asdict(self.selection)} if self.selection else {}
+        if stored := self.calibration:
+            brief = ("temperature", "held_out", "sites", "rows")
+            found["calibration"] = {key: getattr(stored, key) for key in brief}
+            found |= {"expected": stored.expected} if stored.expected else {}
+        return found
 
     def restore_outcome(self, outcome: Mapping[str, Any]) -> None:
         """Take over an earlier `outcome`."""
@@ -78,6 +102,8 @@ class Chooser(Predictor):
         """`judge` a network at this step, and keep it if it is its best."""
         found = judge(rows, self.global_step, strength, penalty)
         found["loss"] = self._blended.get(name, found["loss"])
+        if name in self._site_outputs:
+            found["site_outputs"] = self._site_outputs[name]
         keep_better(self.best, name, found, self.networks()[name])
         return found
 
@@ -103,17 +129,19 @@ class Chooser(Predictor):
     def forget_choice(self) -> None:
         """Let a model train on, and choose anew."""
         self.best, self._validated, self._leading, self._finished = {}, None, None, False
-        self.selection = None
+        self.selection = self.calibration = self.tested = None
 
     def evaluate(self, rows: EnvBatch, fold: Tensor | None) -> Tensor:
         if self.trainer.state.fn != "fit":
             return super().evaluate(rows, fold)
         if self.members is None:
             return self.evaluate_all(rows.x)
-        places = [self.places.get(name, -1) for name in self.data.env_names("val")]
-        site = rows.env.new_tensor(places)[rows.env]
+        site = rows.env.new_tensor(self._val_places())[rows.env]
         each = [self.members.views(own, rows.x, site, fold) for own in self.networks().values()]
         return torch.cat(each, 1)
+
+    def _val_places(self) -> list[int]:
+        return [self.places.get(name, -1) for name in self.data.env_names("val")]
 
     def evaluate_all(self, x: Any) -> Tensor:
         """Every network's outputs, side by side."""
@@ -126,6 +154,8 @@ class Chooser(Predictor):
         return outputs.chunk(len(self.networks()), 1)[at][:, : self.task.outputs]
 
     def on_train_start(self) -> None:
+        for network in self.networks().values():
+            network.temperature.fill_(1)
         if self._finished:
             self.forget_choice()
 
@@ -137,16 +167,39 @@ class Chooser(Predictor):
         else:
             self.log_values(self._judge())
 
+    def on_test_epoch_end(self) -> None:
+        outputs, y, env = self.collected.compute()
+        names = loaders.env_names(self.trainer.test_dataloaders, "test")
+        ours = self._find_data() is not None and names == self.data.env_names("test")
+        self.tested = Tested(outputs, y, env, names, self._groups("test", y) if ours else None)
+        super().on_test_epoch_end()
+
+    def _groups(self, split: Split, y: Tensor) -> Tensor | None:
+        groups = self.data.groups(split)
+        # A trial run scores a few batches only.
+        return groups if groups is not None and len(groups) == len(y) else None
+
     def _outputs(self, values: Tensor) -> Outputs:
         assert self._validated is not None
         y, env = self._validated["y"], self._validated["env"]
         return Outputs(values, self.task.encode(y), env, self.task, self._validated["groups"])
 
-    def _score(self, values: Tensor) -> Scores:
+    def _held_out(self, values: Tensor, sites: Tensor | None) -> HeldOut:
         assert self._validated is not None
-        y, env = self._validated["y"], self._validated["env"]
-        self.task.fit_thresholds(values, y)
-        return score(values, y, env, self.task, self.data.env_names("val"), self.own_metrics)
+        return HeldOut(self._outputs(values), sites, self._validated["y"])
+
+    def _settle(self, held: HeldOut) -> tuple[float, Tensor]:
+        """Fit a temperature, then the thresholds to the outputs that it gives. Return those too."""
+        wanted = self.calibrate is not False and not self.spec.get("migrated")
+        temperature = held.temperature() if wanted else 1.0
+        values = temper(held.rows.values, temperature, self.task.centre())
+        self.task.fit_thresholds(values, held.y)
+        return temperature, values
+
+    def _score(self, values: Tensor, sites: Tensor | None) -> Scores:
+        held, names = self._held_out(values, sites), self.data.env_names("val")
+        values = self._settle(held)[1]
+        return score(values, held.y, held.rows.env, self.task, names, self.own_metrics)
 
     def _best_outputs(self) -> dict[str, Outputs]:
         return {name: self._outputs(kept["outputs"]) for name, kept in self.best.items()}
@@ -155,22 +208,23 @@ class Chooser(Predictor):
         """Weigh the collected validation rows, and return what to log."""
         outputs, y, env = self.take_rows()
         self.check_finite(outputs.isfinite().all())
-        groups = self.data.groups("val")
-        # A trial run validates a few batches only.
-        groups = groups if groups is not None and len(groups) == len(y) else None
+        groups = self._groups("val", y)
         self._validated = {"y": y, "env": env, "groups": groups, "step": self.global_step}
         now = dict(zip(self.networks(), outputs.chunk(len(self.networks()), 1), strict=True))
-        self._blended = {}
+        self._blended, self._site_outputs = {}, {}
+        by_site = self.members is not None and self.members.hold_out(self._val_places())
         for name, network in self.networks().items() if self.members else ():
             views = self._outputs(now[name][:, -VIEWS * self.task.outputs :])
-            now[name], self._blended[name] = choose_blend(network, views)
+            now[name], sites, self._blended[name] = choose_blend(network, views)
+            if by_site:
+                self._site_outputs[name] = sites
         logged = self.consider({name: self._outputs(values) for name, values in now.items()})
         name = self.choose(self._best_outputs())
-        latest, kept = self._score(now[name]), self.best[name]
+        latest, kept = self._score(now[name], self._site_outputs.get(name)), self.best[name]
         if kept["step"] == self.global_step:
             self.scores["val"] = latest
         elif self._leading != (name, kept["step"]):
-            self.scores["val"] = self._score(kept["outputs"])
+            self.scores["val"] = self._score(kept["outputs"], kept.get("site_outputs"))
         self._leading = name, kept["step"]
         return logged | tags("val", self.scores["val"]) | tags("latest", latest, envs=False)
 
@@ -203,30 +257,40 @@ class Chooser(Predictor):
     def _conclude(self) -> None:
         rows = self._best_outputs()
         name = self.choose(rows)
-        self.task.fit_thresholds(rows[name].values, rows[name].y)
+        held = self._held_out(rows[name].values, self.best[name].get("site_outputs"))
+        temperature = self._settle(held)[0]
         self.conclude(name, rows)
+        self.network.temperature.fill_(temperature)
+        self.calibration = held.summarize(temperature, len(self.places))
 
     def describe_state(self) -> dict[str, Any]:
         progress = {"best": self.best, "validated": self._validated, "finished": self._finished}
-        return super().describe_state() | progress | {"outcome": self.outcome, "live": None}
+        found = {
+            "outcome": self.outcome,
+            "calibration": self.calibration and asdict(self.calibration),
+        }
+        return super().describe_state() | progress | found | {"live": None}
 
     def restore_state(self, saved: Mapping[str, Any]) -> None:
         self.restore_outcome(saved["outcome"])
         super().restore_state(saved)
         self.best, self._validated = dict(saved["best"]), saved["validated"]
         self._finished, self._leading = saved["finished"], None
+        self.calibration = saved["calibration"] and Calibration(**saved["calibration"])
+        self.tested = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_finite()
         if self._validated is None or self.best.keys() != self.networks().keys():
             return super().on_save_checkpoint(checkpoint)
-        live, before = weights_of(self), self.outcome
+        live, before, calibration = weights_of(self), self.outcome, self.calibration
         with torch.no_grad():
             self._conclude()
             checkpoint["state_dict"] = weights_of(self)
             super().on_save_checkpoint(checkpoint)
             self.load_state_dict(live)
         self.restore_outcome(before)
+        self.calibration = calibration
         if "optimizer_states" in checkpoint:
             checkpoint["tcri"]["live"] = {"weights": live, "outcome": before}
         else:
@@ -241,3 +305,4 @@ class Chooser(Predictor):
         elif live:
             checkpoint["state_dict"] = live["weights"]
             self.restore_outcome(live["outcome"])
+            self.calibration = None

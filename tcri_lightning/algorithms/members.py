@@ -79,6 +79,10 @@ class Members:
         seen = ~self.unseen[:, site]
         return seen if fold is None else seen & ~self._leave_out(fold)
 
+    def hold_out(self, sites: list[int]) -> bool:
+        """Whether each of these sites is left out by some member. None leaves out -1."""
+        return min(sites) >= 0 and bool(self.unseen[:, sites].any(0).all())
+
     def losses(self, passed: Passed, y: Tensor, task: Task) -> Tensor:
         """Each member's loss on each row: the mean of its line's and its corrected line's."""
         both = torch.stack([passed.lines, passed.lines.detach() + passed.corrections]).to(
@@ -90,7 +94,7 @@ class Members:
         """The outputs of the members that never trained on these rows."""
         passed = forward(network, x)
         each = passed.lines + _ensemble(network).blend * passed.corrections
-        return _mean(each, self._leave_out(fold))
+        return network.calibrated(_mean(each, self._leave_out(fold)))
 
     def views(self, network: Network, x: Tensor, site: Tensor, fold: Tensor | None) -> Tensor:
         """The held-out outputs, and the `VIEWS` parts from which a blend is chosen, side by side.
@@ -125,7 +129,7 @@ class Members:
             ensemble.intercepts.copy_(intercepts)
 
 
-def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, float]:
+def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, Tensor, float]:
     """Give an ensemble the blend that does best on held-out sites and rows.
 
     Args:
@@ -133,10 +137,11 @@ def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, float]:
         views: The parts that `Members.views` gave for the validation rows.
 
     Returns:
-        Its outputs on those rows with that blend, and the loss by which it was chosen.
+        With that blend, the outputs of the members new to each row and of those new to its site.
+        Then the loss by which it was chosen.
     """
     task = views.task
-    line, correction = views.values.split(task.outputs, 1)[:2]
+    line, correction, site_line, site_correction = views.values.split(task.outputs, 1)
     usual = views.subset(views.of(line + correction).usual())
     parts = usual.values.float().unflatten(1, (2, 2, -1)).movedim(0, 2)
     weights = 1 / usual.env.bincount()[usual.env].double()
@@ -152,4 +157,5 @@ def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, float]:
     shares = torch.tensor([1 - SITE_WEIGHT, SITE_WEIGHT]).double()
     loss, best = ((losses / weights.sum()).clamp_min(1e-12).log() @ shares).min(0)
     _ensemble(network).blend.fill_(blends[best])
-    return line + blends[best].double() * correction, float(loss.exp())
+    blend = blends[best].double()
+    return line + blend * correction, site_line + blend * site_correction, float(loss.exp())

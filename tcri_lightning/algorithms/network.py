@@ -10,6 +10,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from tcri_lightning.core.batches import Parts
+from tcri_lightning.core.calibration import temper
 from tcri_lightning.errors import UserError
 from tcri_lightning.shift.search import MAX_MIXED_INPUTS
 
@@ -106,14 +107,20 @@ class Network(nn.Module):
 
     Attributes:
         curve: If set, the features are the backbone's times this, and the inputs themselves.
+        temperature: What the head's logits are divided by. It is 1 until training ends.
+        centre: The logits that the temperature leaves as they are.
     """
 
     curve: Tensor | None
+    temperature: Tensor
+    centre: Tensor
 
     def __init__(self, front: nn.Module, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.front, self.backbone, self.head = front, backbone, head
         self.register_buffer("curve", None)
+        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("centre", torch.zeros(()), persistent=False)
 
     def features(self, x: Any) -> Tensor:
         """Shape (rows, features)."""
@@ -123,9 +130,12 @@ class Network(nn.Module):
         features = call(self.backbone, x)
         return features if self.curve is None else torch.cat([features * self.curve, x], 1)
 
+    def calibrated(self, outputs: Tensor) -> Tensor:
+        """The head's outputs at the network's temperature."""
+        return temper(outputs, self.temperature, self.centre)
+
     def forward(self, x: Any) -> Tensor:
-        outputs: Tensor = self.head(self.features(x))
-        return outputs
+        return self.calibrated(self.head(self.features(x)))
 
 
 @contextmanager

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tcri_lightning.core.spec import FORMAT, FORMULA_ERRORS, MISSING
 from tcri_lightning.errors import require
 
@@ -25,8 +27,14 @@ def _from_1(checkpoint: dict[str, Any]) -> None:
     saved |= {"finished": "selection" in saved["outcome"], "validated": None, "live": None}
     # Only a backbone that was given by its short name had its inputs standardised.
     saved |= {"foreign": saved["backbone"] not in ("linear", "mlp"), "feature_width": None}
-    saved["thresholds"] = None
-    saved["best"] = {name: kept | {"improved": 0} for name, kept in saved["best"].items()}
+    saved["thresholds"] = saved["calibration"] = None
+    saved["best"] = {
+        name: kept | {"improved": 0, "weights": kept["weights"] | {"temperature": torch.ones(())}}
+        for name, kept in saved["best"].items()
+    }
+    weights = checkpoint["state_dict"] = copy.copy(checkpoint["state_dict"])
+    for name in {key.partition(".")[0] for key in weights} & {"network", "specific", "rival"}:
+        weights[f"{name}.temperature"] = torch.ones(())
     spec |= {"screened": False, "target_limits": [], "migrated": True}
     if spec["inputs"]["kind"] == "table":
         levels = {level for c in spec["inputs"]["columns"] for level in c.get("levels", [])}

@@ -1,7 +1,9 @@
 """What training found, as typed values that convert to plain data for files."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
+
+from torch import Tensor
 
 Rule = Literal["validation", "invariance", "last"]
 
@@ -44,6 +46,64 @@ class Selection:
     full_penalty: bool
     gap: float | None
     noise: float | None
+
+
+class Spread(TypedDict):
+    """One target's held-out errors, as quantiles.
+
+    For a number they are in units of `scales`, the usual errors of predictions near `centres`.
+    """
+
+    centres: list[float]
+    scales: list[float]
+    quantiles: list[float]
+
+
+class Range(TypedDict):
+    """Where one score is expected to fall."""
+
+    low: float
+    middle: float
+    high: float
+
+
+class Expected(TypedDict):
+    """By metric, the range meant to hold the score of `level` of new sites, and the main metric."""
+
+    level: float
+    metric: str
+    ranges: dict[str, Range]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What held-out rows say of how far to trust a model.
+
+    Attributes:
+        temperature: What its logits are divided by.
+        held_out: Whether the errors are those of held-out sites, or only of held-out rows.
+        sites: The training sites.
+        rows: How many independent rows the errors are worth.
+        spreads: Each target's errors.
+        expected: The scores to expect at a new site, if there are enough sites to tell.
+    """
+
+    temperature: float
+    held_out: Literal["sites", "rows"]
+    sites: int
+    rows: float
+    spreads: list[Spread]
+    expected: Expected | None
+
+
+class Tested(NamedTuple):
+    """A test's outputs and targets, with each row's index into `names` and any group."""
+
+    outputs: Tensor
+    y: Tensor
+    env: Tensor
+    names: list[str]
+    groups: Tensor | None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Which step's weights a run keeps, judged on validation rows of the training environments."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from torch import Tensor, nn
 
@@ -27,6 +27,8 @@ class Snapshot(TypedDict):
     gap: float | None
     noise: float | None
     outputs: Tensor
+    site_outputs: NotRequired[Tensor]
+    """Those of an ensemble's members that never trained on the row's site."""
     weights: dict[str, Tensor]
 
 

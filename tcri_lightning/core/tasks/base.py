@@ -114,6 +114,14 @@ class Task(ABC):
     def decode(self, outputs: Tensor) -> Tensor:
         """Predictions in the target's units, or probabilities."""
 
+    def centre(self) -> Tensor:
+        """The outputs that a temperature leaves as they are."""
+        return torch.zeros(self.outputs, dtype=torch.float64)
+
+    def singles(self, predictions: Tensor) -> dict[str, tuple["Task", Tensor]]:
+        """Each target's own task and decoded outputs, by the suffix that its columns have."""
+        return {"": (self, predictions)}
+
     @abstractmethod
     def measure(self, outputs: Tensor, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
         """Each metric in each environment, or NaN, from targets as batches carry them."""
@@ -141,6 +149,10 @@ class Task(ABC):
     def higher_is_better(self) -> dict[str, bool | None]:
         """The direction of each metric that `measure` gives."""
         return dict(self.metrics)
+
+    def is_share(self, metric: str) -> bool:
+        """Whether a metric lies from 0 to 1. Others are errors from 0 up, or 1 less such errors."""
+        return not self.regression and bool(self.higher_is_better()[metric])
 
     @abstractmethod
     def row_scores(self, outputs: Tensor, y: Tensor) -> Tensor:

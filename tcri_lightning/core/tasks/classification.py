@@ -185,6 +185,10 @@ class Classification(Task):
     def decode(self, outputs: Tensor) -> Tensor:
         return torch.softmax(outputs, -1)
 
+    def centre(self) -> Tensor:
+        # Doubt should bring a rare class back to its base rate, and not up toward even odds.
+        return self.shares().log() if self.lopsided else super().centre()
+
     def measure(self, outputs: Tensor, y: Tensor, env: Array, envs: int) -> dict[str, Array]:
         labels, known, rows = y.numpy(), y.numpy() >= 0, np.arange(len(y))
         # With classes first, every pass runs along the rows, however few the classes are.

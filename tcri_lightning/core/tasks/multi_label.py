@@ -9,6 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tcri_lightning import functional as F
 from tcri_lightning.core.spec import TargetSpec
+from tcri_lightning.core.tasks.base import Task
 from tcri_lightning.core.tasks.cells import Array
 from tcri_lightning.core.tasks.classification import Classification
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place
@@ -98,6 +99,13 @@ class MultiLabel(Several):
 
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
+
+    def centre(self) -> Tensor:
+        return torch.cat([part.centre().diff() for part in self.parts.values()])
+
+    def singles(self, predictions: Tensor) -> dict[str, tuple[Task, Tensor]]:
+        each = super().singles(predictions).items()
+        return {suffix: (part, torch.stack([1 - p, p], 1)) for suffix, (part, p) in each}
 
     def reported(self, at: int) -> dict[str, str]:
         part = list(self.parts.values())[at]

@@ -52,6 +52,10 @@ class Several(Task):
         for at, part in enumerate(self.parts.values()):
             yield part, self.view(outputs, at), y[:, at]
 
+    def singles(self, predictions: Tensor) -> dict[str, tuple[Task, Tensor]]:
+        each = zip(self.parts.items(), predictions.T, strict=True)
+        return {f"_{name}": (part, own) for (name, part), own in each}
+
     def prepare(self, y: Tensor, labels: Any) -> Tensor:
         parts = enumerate(self.parts.values())
         return torch.stack([p.prepare(y[:, at], labels and labels[at]) for at, p in parts], 1)

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.core.results import Scores
+from tcri_lightning.core.results import Scores, Summary
 from tcri_lightning.core.spec import Split
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.datamodules import MultiEnvDataModule
@@ -40,7 +40,6 @@ def show_scores(split: Split, scores: Scores, task: Task, constant: Scores | Non
         scores = {metric: summary for metric, summary in scores.items() if metric not in parts}
     main, title = scores.get(task.main_metric) or next(iter(scores.values())), TITLES[split]
     names = list(main["envs"])
-    spaced = names[:: -(-len(names) // MAX_ROWS)]
     rows = [
         [
             "environment",
@@ -48,11 +47,9 @@ def show_scores(split: Split, scores: Scores, task: Task, constant: Scores | Non
             "",
         ]
     ]
-    for name in names:
-        worst = name == main["worst_env"]
-        if worst or name in spaced:
-            values = [figure(summary["envs"][name]) for summary in scores.values()]
-            rows.append([name, *values, "<- worst" if worst else ""])
+    for name in _shown(main):
+        values = [figure(summary["envs"][name]) for summary in scores.values()]
+        rows.append([name, *values, "<- worst" if name == main["worst_env"] else ""])
     if len(rows) <= len(names):
         title += f" ({len(rows) - 1} of {len(names)} shown; results.json has all)"
     rows.append(["mean", *(figure(summary["mean"]) for summary in scores.values())])
@@ -64,6 +61,50 @@ def show_scores(split: Split, scores: Scores, task: Task, constant: Scores | Non
     if constant:
         always = "the training rows' mean" if task.regression else "the majority class"
         print(f"constant is the mean score of always predicting {always}.")
+
+
+def _shown(summary: Summary) -> list[str]:
+    """Evenly spaced environments that fit a screen, and the worst."""
+    names = list(summary["envs"])
+    spaced = names[:: -(-len(names) // MAX_ROWS)]
+    return [name for name in names if name in spaced or name == summary["worst_env"]]
+
+
+def _span(bounds: Sequence[float] | None) -> str:
+    return "-" if bounds is None else " to ".join(map(figure, bounds))
+
+
+def show_uncertainty(found: dict[str, Any], scores: Scores, task: Task) -> None:
+    """Print what `assess` found, with confidence intervals for the main metric and the coverage."""
+    main = task.main_metric
+    keys = ("coverage", "width", "set_size", "calibration_error")
+    shown = {main: scores[main]} | {key: found[key] for key in keys if key in found}
+    names = _shown(scores[main])
+    columns = [["environment", *names, "mean"]]
+    for key, summary in shown.items():
+        values = [*(summary["envs"][name] for name in names), summary["mean"]]
+        columns.append([key, *map(figure, values)])
+        if bounds := found["confidence_intervals"].get(key):
+            spans = [*(bounds["envs"][name] for name in names), bounds["mean"]]
+            columns.append([f"{found['confidence_level']:.0%} CI", *map(_span, spans)])
+    show_table("Uncertainty", list(zip(*columns, strict=True)))
+    drawn = "whole groups" if found["grouped"] else "rows"
+    print(f"A confidence interval (CI) is for other {drawn} of these environments, not new ones.")
+    none = "This model stored no held-out errors, so it has no coverage. A new run would."
+    print(*found.get("notes", [none]), sep="\n")
+
+
+def _show_expected(results: dict[str, Any]) -> None:
+    expected, stored = results["expected"], results["calibration"]
+    own = expected["ranges"][expected["metric"]]
+    source = f"{stored['sites']:,} training sites, each held out in turn"
+    if stored["held_out"] == "rows":
+        source = "validation rows with an allowance, since this model held out no site"
+    print(
+        f"\nAt a new site, expect {expected['metric']} from {_span([own['low'], own['high']])}. "
+        f"That is meant to hold for {expected['level']:.0%} of sites that differ as these do, and "
+        f"comes from {source}."
+    )
 
 
 def _wraps(metric: str) -> bool:
@@ -86,10 +127,12 @@ def _show_classes(counts: dict[str, Any], threshold: Any, task: Task) -> None:
 
 
 def show_training(results: dict[str, Any], task: Task) -> None:
-    """Print what `fit` found: validation scores, the step that was kept, and any verdict."""
+    """Print what `fit` found: scores here and at a new site, the kept step, and any verdict."""
     if "val" in results:
         show_scores("val", results["val"], task, results.get("constant", {}).get("val"))
     _show_classes(results.get("class_counts", {}), results.get("threshold"), task)
+    if "expected" in results:
+        _show_expected(results)
     if kept := results.get("selection"):
         reason = {
             "validation": "by validation loss",

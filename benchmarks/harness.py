@@ -1,9 +1,11 @@
 """Training and testing without a run folder, and running many such jobs."""
 
 import argparse
+import json
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import lightning
@@ -52,6 +54,17 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made.add_argument("--first-seed", type=int, default=0, help="Defaults were tuned from 100 up.")
     made.add_argument("--workers", type=int, default=2)
     return made
+
+
+def real_tables(description: str | None) -> tuple[argparse.Namespace, dict[str, dict[str, Any]]]:
+    """The command line of a benchmark on real tables, and `Table`'s options for each of them."""
+    made = parser(description)
+    made.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
+    made.add_argument("names", nargs="*", help="By default all but the Causal Chambers.")
+    options = made.parse_args()
+    tasks = json.loads(options.tasks.read_text(encoding="utf-8"))
+    names = options.names or [name for name in tasks if not name.startswith("chamber")]
+    return options, {n: tasks[n] | {"path": options.tasks.parent / tasks[n]["path"]} for n in names}
 
 
 def each(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]], workers: int) -> list[T]:

@@ -3,11 +3,9 @@
 It needs lightgbm and catboost. All run on one thread, and all times include reading the file.
 """
 
-import json
 import time
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,15 +81,10 @@ def measure(task: dict[str, Any], seed: int, models: list[str]) -> list[tuple[fl
 
 def main() -> None:
     """Print each table's figures as means over seeds, then geometric means of their ratios."""
-    parser = harness.parser(__doc__)
-    parser.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
-    parser.add_argument("names", nargs="*", help="By default all but the Causal Chambers.")
-    options = parser.parse_args()
-    tasks = json.loads(options.tasks.read_text(encoding="utf-8"))
+    options, tasks = harness.real_tables(__doc__)
     seeds, rows = range(options.first_seed, options.first_seed + (options.seeds or 3)), []
     print("table", *(f"{name}: mean, worst, seconds" for name in MODELS), sep=" | ")
-    for name in options.names or [name for name in tasks if not name.startswith("chamber")]:
-        task = tasks[name] | {"path": options.tasks.parent / tasks[name]["path"]}
+    for name, task in tasks.items():
         jobs = [(task, seed, MODELS) for seed in seeds]
         rows.append(np.mean(harness.each(measure, jobs, options.workers), 0))
         cells = ("{:.4g}, {:.4g}, {:.2f}".format(*own) for own in rows[-1])

@@ -19,13 +19,15 @@ from tcri_lightning.api.config.lightning_cli import IN_MEMORY, TcriCLI
 from tcri_lightning.api.trainers import fitting_trainer, new_trainer
 from tcri_lightning.api.training import Job, find_folder, record_test, silent, train
 from tcri_lightning.backbones import CUSTOM
-from tcri_lightning.core.results import Scores, Selection, Verdict
+from tcri_lightning.core.coverage import LEVEL
+from tcri_lightning.core.results import Expected, Scores, Selection, Verdict
 from tcri_lightning.core.spec import Split
 from tcri_lightning.data.inputs import Source
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import require, unknown
 from tcri_lightning.experiments import tables
 from tcri_lightning.runs import load, predict
+from tcri_lightning.runs.assessing import assess
 from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.folder import locked
 from tcri_lightning.shift.search import GUARD
@@ -68,6 +70,15 @@ class Run:
     def verdict(self) -> Verdict | None:
         """TCRI's verdict. Other methods have none."""
         return getattr(self.model, "verdict", None)
+
+    @property
+    def expected(self) -> Expected | None:
+        """The scores to expect at a new site, given three or more training sites."""
+        return self.model.calibration.expected if self.model.calibration else None
+
+    def uncertainty(self, coverage: float = LEVEL) -> dict[str, Any]:
+        """Coverage, calibration error and confidence intervals in the held-out environments."""
+        return assess(self.model, coverage)
 
     def predict(self, source: Source, **options: Any) -> pd.DataFrame:
         """As `tcri_lightning.predict`."""

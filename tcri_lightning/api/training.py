@@ -15,6 +15,7 @@ from tcri_lightning.api.trainers import fitting_trainer
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import listing, require
 from tcri_lightning.runs import Board, SaveRun, load
+from tcri_lightning.runs.assessing import assess
 from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.checkpoints import read_checkpoint
 from tcri_lightning.runs.folder import RunFolder, locked, read_record
@@ -165,10 +166,15 @@ def _check_start(job: Job, path: Path) -> None:
 
 
 def record_test(
-    model: Algorithm, data: MultiEnvDataModule, folder: RunFolder, changed: Config
+    model: Algorithm,
+    data: MultiEnvDataModule,
+    folder: RunFolder,
+    changed: Config,
+    uncertainty: dict[str, Any] | None = None,
 ) -> None:
     """Save a model's test scores. Those on `changed` data do not replace the run's own."""
     scores, beside = model.scores["test"], baseline(data, "test")
+    beside["uncertainty"] = {"test": uncertainty or assess(model)}
     if not changed:
         folder.update_results(model, beside, test=scores, test_notes=data.notes)
         return

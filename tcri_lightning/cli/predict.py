@@ -21,6 +21,11 @@ def add_options(parser: Parser) -> None:
     )
     parser.add_argument("--output", type=str | None, help="The .csv, .tsv or .parquet to write.")
     parser.add_argument("--id", type=str | None, help="An input column to copy into the output.")
+    parser.add_argument(
+        "--coverage",
+        type=float | None,
+        help="A share such as 0.9. Adds lower and upper, or prediction_set, at that level.",
+    )
 
 
 def main(arguments: list[str]) -> None:
@@ -39,6 +44,7 @@ def main(arguments: list[str]) -> None:
     # The run's own image root still holds for a manifest, unless another is named.
     changed.setdefault("image_root", getattr(run.cli.datamodule, "image_root", None))
     carry = [options["id"]] if options["id"] else []
+    changed["coverage"] = options["coverage"]
     frame = predict(run.model, source, carry, run.cli.new_trainer(None, []), **changed)
     write_predictions(frame, output)
     print(*frame.attrs["notes"], f"Wrote {len(frame):,} predictions to {output}.", sep="\n")

@@ -1,6 +1,7 @@
 """Predictions in the user's own labels and units."""
 
 import csv
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pyarrow import parquet
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.algorithms.network import evaluating
+from tcri_lightning.core.coverage import Coverage
 from tcri_lightning.data.inputs import Request, Source, inputs_of
 from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import listing, require
@@ -28,6 +30,7 @@ def predict(
     trainer: Trainer | None = None,
     allow_unseen: bool = False,
     image_root: str | Path | None = None,
+    coverage: float | None = None,
     **form: Any,
 ) -> pd.DataFrame:
     """One row per input row, in order: `prediction`, `p_<class>`, and `path` for images.
@@ -45,8 +48,11 @@ def predict(
         trainer: Runs the model, on its one device. By default the model runs where it is.
         allow_unseen: Predict even if much of a column holds categories that training never saw.
         image_root: The folder that a manifest's paths are relative to. By default its own.
+        coverage: Adds `lower` and `upper`, or `prediction_set`, which are meant to hold the truth
+            for this share of a new site's rows.
         form: encoding, decimal, date_order, sheet and missing, as in `Table`.
     """
+    cover = None if coverage is None else Coverage(model.task, model.calibration, coverage)
     inputs = inputs_of(model.spec)
     new = inputs.read(Request(source, carry, Format(**form), allow_unseen, image_root))
     device = trainer.strategy.root_device if trainer else model.device
@@ -63,7 +69,7 @@ def predict(
     require(
         not len(broken), f"Extreme inputs overflow the model in rows {listing(broken.tolist())}."
     )
-    made = model.task.columns(values)
+    made = model.task.columns(values) | (cover.columns(values) if cover else {})
     if new.far:
         marks = pd.DataFrame(new.far)
         named = marks[marks.any(axis=1)].apply(lambda row: "; ".join(row.index[row]), axis=1)
@@ -73,7 +79,7 @@ def predict(
     frame = pd.DataFrame(new.carried | made)
     if isinstance(source, pd.DataFrame):
         frame.index = source.index
-    frame.attrs["notes"] = list(new.notes)
+    frame.attrs["notes"] = [*new.notes, *(cover.notes() if cover else [])]
     return frame
 
 
@@ -97,6 +103,11 @@ def _delimiter(path: Path) -> str:
     return "\t" if path.suffix.lower() == ".tsv" else ","
 
 
+def _cell_text(cell: object) -> str:
+    listed = isinstance(cell, list)
+    return json.dumps(cell, ensure_ascii=False) if listed else spreadsheet_text(cell)
+
+
 def write_predictions(frame: pd.DataFrame, path: Path) -> None:
     """Save as CSV, TSV or Parquet, by the path's ending. No other data are replaced."""
     require(
@@ -108,7 +119,7 @@ def write_predictions(frame: pd.DataFrame, path: Path) -> None:
             frame.to_parquet(partial, index=False)
             return
         text = {
-            name: column.map(spreadsheet_text, na_action="ignore")
+            name: column.map(_cell_text, na_action="ignore")
             for name, column in frame.items()
             if not pd.api.types.is_numeric_dtype(column)
         }

@@ -14,9 +14,11 @@ from tcri_lightning.algorithms import members
 from tcri_lightning.algorithms.chooser import AVERAGING, Chooser
 from tcri_lightning.algorithms.network import Network
 from tcri_lightning.core.batches import Batch, FoldBatch, fold_of, join
+from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.spec import SAMPLE_VALUES, Serving, Spec, sample_rows
 from tcri_lightning.errors import listing, require
 from tcri_lightning.seeds import derive
+from tcri_lightning.shift.adapting import describe_home
 from tcri_lightning.training import internals, loaders
 from tcri_lightning.training.gathering import gather
 from tcri_lightning.training.optimizer import Adam, refill
@@ -130,6 +132,8 @@ class Algorithm(Chooser):
         if stage != "fit":
             return
         require(not self._given["lost"], "To train on, give the loss again: load(run, loss=...).")
+        # An adapter fits only the weights that it was made for.
+        self.adapted = self.home = None
         known = self.built and self._knows_data()
         self.check_setup()
         if not known:
@@ -197,6 +201,10 @@ class Algorithm(Chooser):
     def reusable(self) -> Network | None:
         """The network whose weights may start a run on other data."""
         return self.network
+
+    def conclude(self, name: str, rows: dict[str, Outputs]) -> None:
+        super().conclude(name, rows)
+        self.home = describe_home(rows[name])
 
     def check_setup(self) -> None:
         """Refuse data and Trainer settings that the method cannot honour."""
@@ -310,6 +318,9 @@ class Algorithm(Chooser):
         resuming = trainer is not None and trainer.state.fn == "fit"
         super().on_load_checkpoint(checkpoint)
         if resuming:
+            require(
+                not self.adapted, "An adapted run cannot be resumed. Resume the one it is from."
+            )
             require(
                 self.data.same_training_rows(),
                 "The checkpoint was trained on other rows, or with another seed, so it cannot be "

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms import arguments
+from tcri_lightning.algorithms.adapted import Adaptation, Adapted, Features, Whole
 from tcri_lightning.algorithms.members import Members
 from tcri_lightning.algorithms.network import Front, Network, feature_width
 from tcri_lightning.backbones import CUSTOM, Backbone, default_backbone, find_backbone
@@ -24,6 +25,8 @@ from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, check_op
 from tcri_lightning.errors import require
 from tcri_lightning.functional.precision import widen
 from tcri_lightning.seeds import derive, run_seed
+from tcri_lightning.shift.adapter import FEATURES, INPUTS
+from tcri_lightning.shift.adapting import Home, Signal
 from tcri_lightning.training import internals, loaders
 from tcri_lightning.training.gathering import EnvRows
 
@@ -114,6 +117,9 @@ class Predictor(LightningModule):
         """The weights of the data's frozen backbone, kept so that restoring downloads nothing."""
         self.members: Members | None = None
         """What each of an ensemble's members leaves out, if they train apart."""
+        self.home: Home | None = None
+        """What adapting to a new site needs to know of the training sites."""
+        self.adapted: Adapted | None = None
         self._foreign = self._hands_back = False
         self._adopted: EnvData | None = None
 
@@ -138,6 +144,11 @@ class Predictor(LightningModule):
     def backbone_name(self) -> str:
         """The backbone's name or import path, or `custom` for a module."""
         return self.family.name
+
+    @property
+    def adaptation(self) -> Adaptation | None:
+        """What adapting to a site did, if this model came from that."""
+        return self.adapted.record if self.adapted else None
 
     @property
     def data(self) -> EnvData:
@@ -242,7 +253,31 @@ class Predictor(LightningModule):
 
         Several targets have a column each.
         """
-        return self.task.decode(widen(self.network(x)))
+        return self.task.decode(widen(self.adapt_outputs(self.network(x), x)))
+
+    def readers(self) -> dict[str, nn.Module]:
+        """What an adapter may read of the inputs, beside the stable outputs."""
+        found: dict[str, nn.Module] = {FEATURES: Features(self.network)}
+        if isinstance(self.network.front, Front):
+            found[INPUTS] = self.network.front
+        return found
+
+    def shifting_signal(self) -> Signal | None:
+        """What the predictor leaves out because it shifts. `readers` then has a reader of it."""
+        return None
+
+    def adapt_outputs(self, stable: Tensor, x: Any) -> Tensor:
+        """`network`'s outputs on some inputs, as any adaptation changes them."""
+        if self.adapted is None or self.adapted.adapter is None:
+            return stable
+        outputs: Tensor = self.adapted.adapter(stable, x, self.readers())
+        return outputs
+
+    def whole_network(self) -> nn.Module:
+        """All that lies between the inputs and the outputs: `network`, and any adaptation."""
+        if self.adapted is None or self.adapted.adapter is None:
+            return self.network
+        return Whole(self.network, self.adapted.adapter, self.readers())
 
     def _require_built(self) -> None:
         require(self.built, "This model is untrained. Fit it, or load a run.")
@@ -251,7 +286,7 @@ class Predictor(LightningModule):
         self._require_built()
         ours = isinstance(batch, EnvBatch | FoldBatch)
         x = batch.x if ours else self._unpack(batch, labelled=False)[0]
-        outputs = self.held_out(self.network, x, fold_of(batch))
+        outputs = self.adapt_outputs(self.held_out(self.network, x, fold_of(batch)), x)
         return self.task.decode((outputs[batch.env >= 0] if ours else outputs).cpu().double())
 
     def held_out(self, network: Network, x: Any, fold: Tensor | None) -> Tensor:
@@ -286,7 +321,9 @@ class Predictor(LightningModule):
 
     def evaluate(self, rows: EnvBatch, fold: Tensor | None) -> Tensor:
         """The outputs to collect in validation and testing, with the predictor's first."""
-        return self.held_out(self.network, rows.x, fold)
+        stable = self.held_out(self.network, rows.x, fold)
+        # Validation rows are of the training sites, to which no adaptation applies.
+        return self.adapt_outputs(stable, rows.x) if self.trainer.testing else stable
 
     def predicting(self, outputs: Tensor) -> Tensor:
         """The predictor's part of what `evaluate` gave."""
@@ -326,7 +363,8 @@ class Predictor(LightningModule):
     def _report(self, split: Split, served: Any) -> None:
         names = loaders.env_names(served, split)
         self.scores[split] = score(*self.take_rows(), self.task, names, self.own_metrics)
-        self.log_values(tags(split, self.scores[split]))
+        adapted = split == "test" and self.adaptation and self.adaptation.used
+        self.log_values(tags("adapted/test" if adapted else split, self.scores[split]))
 
     def log_values(self, values: Mapping[str, float | None]) -> None:
         """Log the defined ones among values that every rank already agrees on."""
@@ -347,6 +385,8 @@ class Predictor(LightningModule):
             "scores": dict(self.scores),
             "thresholds": self.task.thresholds,
             "frozen": self.frozen,
+            "home": self.home,
+            "adapted": self.adapted.plain() if self.adapted else None,
         }
 
     def restore_state(self, saved: Mapping[str, Any]) -> None:
@@ -355,6 +395,8 @@ class Predictor(LightningModule):
         if not self.built or self.spec != saved["spec"] or self._foreign != saved["foreign"]:
             self.build(saved["spec"], saved=saved)
         self.task.restore_thresholds(saved["thresholds"])
+        self.home, adapted = saved.get("home"), saved.get("adapted")
+        self.adapted = Adapted.restore(adapted).to(self.device) if adapted else None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["tcri"] = self.describe_state()

@@ -1,4 +1,4 @@
-"""`audit`, `fit` and `compare` for notebooks and scripts."""
+"""`audit`, `fit`, `compare` and `adapt` for notebooks and scripts."""
 
 import inspect
 import tempfile
@@ -11,7 +11,9 @@ from lightning.pytorch import Trainer, seed_everything
 
 from tcri_lightning import algorithms, datamodules
 from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.algorithms.adapted import Adaptation
 from tcri_lightning.algorithms.arguments import plain
+from tcri_lightning.api.adapting import run_adaptation
 from tcri_lightning.api.auditing import Audit, run_audit
 from tcri_lightning.api.comparing import Contest, run_comparison
 from tcri_lightning.api.config.identity import PATHS, Config
@@ -22,14 +24,16 @@ from tcri_lightning.backbones import CUSTOM
 from tcri_lightning.core.coverage import LEVEL
 from tcri_lightning.core.results import Expected, Scores, Selection, Verdict
 from tcri_lightning.core.spec import Split
-from tcri_lightning.data.inputs import Source
+from tcri_lightning.data.inputs import Request, Source
+from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import require, unknown
 from tcri_lightning.experiments import tables
 from tcri_lightning.runs import load, predict
+from tcri_lightning.runs.adapting import Wishes
 from tcri_lightning.runs.assessing import assess
 from tcri_lightning.runs.baseline import baseline
-from tcri_lightning.runs.folder import locked
+from tcri_lightning.runs.folder import RunFolder, locked
 from tcri_lightning.shift.search import GUARD
 
 
@@ -79,6 +83,11 @@ class Run:
     def uncertainty(self, coverage: float = LEVEL) -> dict[str, Any]:
         """Coverage, calibration error and confidence intervals in the held-out environments."""
         return assess(self.model, coverage)
+
+    @property
+    def adaptation(self) -> Adaptation | None:
+        """What `adapt` did, if this run came from it."""
+        return self.model.adaptation
 
     def predict(self, source: Source, **options: Any) -> pd.DataFrame:
         """As `tcri_lightning.predict`."""
@@ -296,3 +305,50 @@ def compare(
         beside, kept = baseline(cli.datamodule, "train", "val", "test"), folder / "best"
         best = Run(load(kept), cli.datamodule.describe(), kept if run else None, **beside)
     return Comparison(best, summary, folder if run else None)
+
+
+def adapt(
+    run: str | Path | Run | Algorithm,
+    source: Source,
+    output: str | Path | None = None,
+    *,
+    prevalence: bool = False,
+    target: str | list[str] | None = None,
+    labels: Any = True,
+    allow_unseen: bool = False,
+    image_root: str | Path | None = None,
+    **form: Any,
+) -> Run:
+    """Adapt a copy of a trained model to one site's rows, as `tcri adapt` does.
+
+    Args:
+        run: A run folder, a checkpoint, what `fit` returned, or a trained model.
+        source: The site's rows, as `predict` takes them.
+        output: A new folder for the adapted run. Without one, nothing is written.
+        prevalence: Correct for the classes' shares at the site, assuming that nothing else changed.
+        target: The column of labels, if it is named otherwise than in training.
+        labels: Whether to use the labels that the rows have. Or the labels themselves, in the rows'
+            order, with None or NaN where a row has none.
+        allow_unseen: As for `predict`.
+        image_root: As for `predict`.
+        form: encoding, decimal, date_order, sheet and missing, as in `Table`.
+
+    Examples:
+        >>> local = adapt("runs/patients", new_rows)
+        >>> local.adaptation.summary, local.predict(later_rows)
+    """
+    known = {field.name for field in fields(Format)}
+    for name in form.keys() - known:
+        raise unknown("option", name, known | inspect.signature(adapt).parameters.keys())
+    if isinstance(run, Run):
+        model, origin = run.model, RunFolder(run.path) if run.path else None
+    elif isinstance(run, Algorithm):
+        model, origin = run, None
+    else:
+        path = Path(run).expanduser()
+        model, origin = load(path), RunFolder(path.parent if path.is_file() else path)
+    request = Request(source, (), Format(**form), allow_unseen, image_root)
+    model, notes = run_adaptation(
+        model, origin, request, Wishes(prevalence, target, labels), output
+    )
+    return Run(model, notes, Path(output).expanduser() if output else None, {}, {})

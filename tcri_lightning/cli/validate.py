@@ -20,3 +20,5 @@ def main(arguments: list[str]) -> None:
     trainer.validate(model, data, verbose=False)
     if trainer.is_global_zero:
         show_split("val", model, data)
+        if model.adaptation:
+            print("These are the stable predictor's scores: the training sites need no adapting.")

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ class Deployed(nn.Module):
     def __init__(self, model: Algorithm) -> None:
         super().__init__()
         self.prepare, self.task = inputs_of(model.spec).module(model.frozen), model.task
-        self.network = copy.deepcopy(model.network).cpu().float()
+        self.network = copy.deepcopy(model.whole_network()).cpu().float()
         self.dtype = self.task.export_dtype()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -38,6 +39,7 @@ def _description(model: Algorithm, example: Tensor) -> dict[str, Any]:
         "classes": spec["classes"],
         "targets": {name: part["classes"] for name, part in spec.get("targets", {}).items()},
         "threshold": model.task.describe_threshold(),
+        **({"adaptation": asdict(model.adaptation)} if model.adaptation else {}),
         **inputs.describe(),
         "input": {
             "name": "inputs",

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,8 @@ class RunFolder:
                 **({"val": model.scores["val"]} if "val" in model.scores else {}),
                 **model.outcome,
             }
+            if model.adaptation:
+                results["adaptation"] = asdict(model.adaptation)
             if not model.task.regression:
                 results["classes"] = model.spec["classes"]
                 results["threshold"] = model.task.describe_threshold()

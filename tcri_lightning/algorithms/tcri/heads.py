@@ -21,6 +21,14 @@ class EnvHeads(nn.Module):
         return torch.baddbmm(bias, features, self.weight.index_select(0, places))
 
 
+class Votes(nn.Module):
+    """Marks each row's likeliest class."""
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        classes = torch.arange(outputs.shape[-1], device=outputs.device)
+        return (outputs.argmax(-1, keepdim=True) == classes).to(outputs.dtype)
+
+
 class VoteTable(nn.Module):
     """`log P(the specific branch's vote | class, environment)`, counted on training rows.
 

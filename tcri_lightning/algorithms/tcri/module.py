@@ -26,7 +26,10 @@ from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Verdict
 from tcri_lightning.core.spec import Serving, Spec
-from tcri_lightning.errors import require
+from tcri_lightning.errors import listing, require
+from tcri_lightning.shift.adapter import SHIFTING
+from tcri_lightning.shift.adapting import Signal
+from tcri_lightning.shift.relearning import Overlap, Trace, find_trace
 from tcri_lightning.shift.search import Finding
 from tcri_lightning.shift.separation import measure_separation
 from tcri_lightning.training import internals
@@ -106,6 +109,10 @@ class TCRI(Algorithm):
         self.division: dict[str, Any] | None = None
         self.search: dict[str, Any] | None = None
         """What the search among flat inputs found, if it ran."""
+        self.overlap: Overlap | None = None
+        """What the dropped inputs read of the kept ones in the training sites."""
+        self.trace: Trace | None = None
+        """Without a division, what the general branch still takes from the specific one."""
         self._passes: dict[str, Envs] = {}
         self._training = "general"
 
@@ -146,6 +153,28 @@ class TCRI(Algorithm):
         self.search = outcome.get("search")
         self.verdict = Verdict(**outcome["verdict"]) if "verdict" in outcome else None
 
+    def describe_state(self) -> dict[str, Any]:
+        own = {"overlap": self.overlap, "trace": self.trace}
+        return super().describe_state() | {k: v and v._asdict() for k, v in own.items()}
+
+    def restore_state(self, saved: Mapping[str, Any]) -> None:
+        super().restore_state(saved)
+        self.overlap = Overlap(**saved["overlap"]) if saved.get("overlap") else None
+        self.trace = Trace(**saved["trace"]) if saved.get("trace") else None
+
+    def shifting_signal(self) -> Signal | None:
+        found = self.verdict
+        if found is None or found.predictor != "general":
+            return None
+        if self.division:
+            subject = listing(found.dropped, 8) or "the dropped mixture of inputs"
+            return Signal(subject, divided=True, overlap=self.overlap)
+        return Signal("the specific branch", trace=self.trace) if found.separated else None
+
+    def readers(self) -> dict[str, nn.Module]:
+        own = {SHIFTING: self.schedule.reader()} if self.shifting_signal() else {}
+        return super().readers() | own
+
     def forget_choice(self) -> None:
         super().forget_choice()
         self.verdict = None
@@ -175,7 +204,7 @@ class TCRI(Algorithm):
 
     def build_extras(self) -> None:
         found = self._plan(self.sample) if self.sample is not None else None
-        self.rival = self.votes = self.env_heads = None
+        self.rival = self.votes = self.env_heads = self.overlap = self.trace = None
         if not self.schedule.branches:
             return
         if self.share_trunk:
@@ -190,6 +219,7 @@ class TCRI(Algorithm):
             self.specific, twin = self.new_network(), copy.deepcopy(self.network)
         if self.sample is not None:
             self.division = Split(self).divide(found, self.sample.x) if found else None
+            self.overlap = Split(self).overlap(self.sample) if found else None
         rival = self.schedule.arrange(twin)
         self.rival = rival if self.settings.choose else None
         if self.settings.heads != "shared":
@@ -373,6 +403,8 @@ class TCRI(Algorithm):
             if x is not None and role != "linear":
                 relied[role] = reliance(network, x, columns)
         self.verdict = replace(found, reliance=relied)
+        traced = found.separated and predictor == "general" and not self.division
+        self.trace = find_trace(usual["general"], signal) if traced and signal is not None else None
         super().conclude(name, rows)
 
 

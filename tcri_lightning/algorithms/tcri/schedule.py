@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tcri_lightning.algorithms.base import Envs
 from tcri_lightning.algorithms.network import Network
@@ -51,6 +51,10 @@ class Schedule:
     def signal(self, outputs: Tensor) -> Tensor:
         """What the general branch is separated from, given the specific one's outputs."""
         return outputs
+
+    def reader(self) -> nn.Module:
+        """What gives the shifting signal of some inputs, for relearning it at a new site."""
+        return self.model.specific
 
     def choose(self, rows: dict[str, Outputs], orient: bool) -> str:
         """The network to keep: a branch only if it is safer than the one that reads everything.

@@ -12,6 +12,7 @@ from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.spec import code_inputs
 from tcri_lightning.shift.codes import with_codes_read
+from tcri_lightning.shift.relearning import Overlap, find_overlap
 from tcri_lightning.shift.search import GUARD, MAX_MIXED_INPUTS, Finding, find_shift, members
 from tcri_lightning.shift.subsets import Evidence
 
@@ -71,6 +72,17 @@ class Split(Schedule):
         other.read_columns(~kept, x, whiten=model.family.linear)
         sides = {"general": int(kept.sum()), "specific": int((~kept).sum())}
         return {"of": "columns", **sides, "shift": shift}
+
+    def overlap(self, sample: EnvBatch) -> Overlap:
+        """What the specific side reads of the general one, once they are divided."""
+        model = self.model
+        sides = model.network.front(sample.x), model.specific.front(sample.x)
+        y = model.task.encode(sample.y)
+        return find_overlap(*sides, y, sample.env, model.task, code_inputs(model.spec))
+
+    def reader(self) -> nn.Module:
+        # The branch has learned how to combine its inputs in the training sites, and that shifts.
+        return self.model.specific.front
 
     def defaults(self, steps: int) -> dict[str, Any]:
         # Where a dropped sensor also reads the causes, the penalty would bend the general branch.

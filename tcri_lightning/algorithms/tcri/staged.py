@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor
-from torch.nn.functional import one_hot
+from torch import Tensor, nn
 
 from tcri_lightning.algorithms.base import Envs
 from tcri_lightning.algorithms.network import Network, apply_in_batches
-from tcri_lightning.algorithms.tcri.heads import VoteTable
+from tcri_lightning.algorithms.tcri.heads import Votes, VoteTable
 from tcri_lightning.algorithms.tcri.schedule import Schedule
 
 STAGE_STEPS = 50
@@ -45,6 +44,8 @@ class Staged(Schedule):
         return risk, specific._replace(outputs=self.signal(specific.outputs))
 
     def signal(self, outputs: Tensor) -> Tensor:
-        if self.model.votes is None:
-            return outputs
-        return one_hot(outputs.argmax(-1), self.model.task.outputs).to(outputs.dtype)
+        return outputs if self.model.votes is None else Votes().forward(outputs)
+
+    def reader(self) -> nn.Module:
+        specific = self.model.specific
+        return specific if self.model.votes is None else nn.Sequential(specific, Votes())

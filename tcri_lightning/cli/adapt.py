@@ -1,0 +1,58 @@
+"""`tcri adapt`."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from tcri_lightning.api.adapting import run_adaptation
+from tcri_lightning.api.config.parser import Parser
+from tcri_lightning.cli.trained import Trained
+from tcri_lightning.data.inputs import Request
+from tcri_lightning.data.tables.sheet import Format
+from tcri_lightning.errors import listing, require
+from tcri_lightning.runs.adapting import Wishes
+
+
+def add_options(parser: Parser) -> None:
+    """The options that only `adapt` has."""
+    parser.add_argument(
+        "--input",
+        type=str | None,
+        help="One site's rows, as predict takes them, and with the same --data options. Labels "
+        "are used where the target's column has any, or images lie in folders named by class.",
+    )
+    parser.add_argument("--output", type=str | None, help="A new folder for the adapted run.")
+    parser.add_argument(
+        "--target",
+        type=str | list[str] | None,
+        help="The column of labels, if it is named otherwise than in training.",
+    )
+    parser.add_argument("--ignore_labels", action="store_true", help="Use no labels.")
+    parser.add_argument(
+        "--prevalence",
+        action="store_true",
+        help="Correct for the classes' shares at the site. It assumes that nothing else changed.",
+    )
+
+
+def main(arguments: list[str]) -> None:
+    """Write a run that is adapted to the rows, and say what was done."""
+    form = [field.name for field in fields(Format)]
+    run = Trained("adapt", arguments, add_options, [*form, "allow_unseen"], reads_data=False)
+    options = run.cli.config
+    require(options["input"] and options["output"], "adapt needs --input and --output.")
+    changed = {name.removeprefix("data."): value for name, value in run.changed.items()}
+    unused = [f"--data.{name}" for name in changed.keys() - {*form, "allow_unseen", "image_root"}]
+    unused += [word for word in arguments if word.startswith("--trainer")]
+    require(not unused, f"adapt reads --input and has no Trainer, so {listing(unused)} is unused.")
+    request = Request(
+        Path(options["input"]).expanduser(),
+        (),
+        Format(**{name: changed[name] for name in form if name in changed}),
+        changed.get("allow_unseen", False),
+        changed.get("image_root", getattr(run.cli.datamodule, "image_root", None)),
+    )
+    wishes = Wishes(options["prevalence"], options["target"], not options["ignore_labels"])
+    model, notes = run_adaptation(run.model, run.folder, request, wishes, options["output"])
+    assert model.adaptation is not None
+    print(*notes, *model.adaptation.summary, sep="\n")
+    print(f"Wrote {options['output']}, {model.adaptation.label}.")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tcri_lightning.algorithms import *  # noqa: F403
     from tcri_lightning.api.calls import Comparison as Comparison
     from tcri_lightning.api.calls import Run as Run
+    from tcri_lightning.api.calls import adapt as adapt
     from tcri_lightning.api.calls import audit as audit
     from tcri_lightning.api.calls import compare as compare
     from tcri_lightning.api.calls import fit as fit
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "algorithms": "Algorithm CORAL DANN EQRM ERM Envs Fishr GroupDRO IBIRM IRM MMD Mixup "
     "PenalizedAlgorithm TCRI VREx",
-    "api.calls": "Comparison Run audit compare fit",
+    "api.calls": "Comparison Run adapt audit compare fit",
     "api.estimators": "DGClassifier DGRegressor",
     "datamodules": "CausalChain ColoredMNIST FromDatasets ImageFolders LinearUnitTest "
     "MultiEnvDataModule RotatedMNIST Rows Table",

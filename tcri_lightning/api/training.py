@@ -137,6 +137,7 @@ def _check_folder(job: Job, folder: RunFolder) -> None:
         )
         return
     checkpoint = read_checkpoint(saved)
+    require(not checkpoint["tcri"].get("adapted"), f"{folder.path} holds an adapted run. {remedy}")
     was, now = map(identity.identity, (identity.read_config(folder), job.config))
     if checkpoint["tcri"]["spec"].get("migrated"):
         now = identity.as_format_1(now)

@@ -16,6 +16,7 @@ COMMANDS = {
     "validate": "Score a trained model on the training environments' validation rows.",
     "test": "Score a trained model on the held-out environments.",
     "predict": "Write a trained model's predictions for new rows or images.",
+    "adapt": "Adapt a trained model to a new site's rows, as a new run.",
     "export": "Write a trained model as ONNX and as a torch.export program.",
     "compare": "Search several methods, and pick one without test data.",
     "reproduce": "Reproduce Table 1 of the TCRI paper.",

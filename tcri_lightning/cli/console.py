@@ -115,6 +115,8 @@ def _wraps(metric: str) -> bool:
 def show_split(split: Split, model: Algorithm, data: MultiEnvDataModule) -> None:
     """Print the scores that a model has just had on these data, and what to read them against."""
     show_scores(split, model.scores[split], model.task, constant_scores(data, split))
+    if split == "test" and model.adaptation:
+        print(f"These are the scores of a model {model.adaptation.label}.")
     _show_classes({split: class_counts(data, split)}, model.task.describe_threshold(), model.task)
 
 

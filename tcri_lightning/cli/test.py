@@ -9,6 +9,7 @@ from tcri_lightning.cli.trained import Trained
 from tcri_lightning.core.coverage import LEVEL, Coverage
 from tcri_lightning.errors import require
 from tcri_lightning.runs.assessing import assess
+from tcri_lightning.runs.checksums import adapted_notes
 from tcri_lightning.runs.folder import locked
 
 INCIDENTAL = ("data.num_workers", "data.cache", "data.allow_unseen")
@@ -40,6 +41,7 @@ def main(arguments: list[str]) -> None:
         trainer.test(model, data, verbose=False)
         if not trainer.is_global_zero:
             return
+        data.notes += adapted_notes(model, data)
         print(*data.notes, sep="\n", end="\n" if data.notes else "")
         show_split("test", model, data)
         uncertainty = assess(model, level or LEVEL)

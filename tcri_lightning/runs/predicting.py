@@ -80,6 +80,8 @@ def predict(
     if isinstance(source, pd.DataFrame):
         frame.index = source.index
     frame.attrs["notes"] = [*new.notes, *(cover.notes() if cover else [])]
+    if model.adaptation:
+        frame.attrs["notes"].append(f"This model was {model.adaptation.label}.")
     return frame
 
 

@@ -10,6 +10,9 @@ nav:
   - learner.md
   - choosing.md
   - runs.md
+  - check.md
+  - adapt.md
+  - uncertainty.md
   - monitoring.md
   - scaling.md
   - results.md

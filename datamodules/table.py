@@ -245,8 +245,13 @@ class Table(MultiEnvDataModule):
             value = checksum(self._raw.index_select(0, part).nan_to_num(torch.pi), value)
         return value
 
+    def raw_sample(self, rows: int) -> tuple[Tensor, Tensor]:
+        drawn = [part.positions for part in self._drawn(rows).values()]
+        env = torch.arange(len(drawn)).repeat_interleave(torch.tensor(list(map(len, drawn))))
+        return self._raw[torch.cat(drawn)], env
+
     def sample_cells(self, rows: int) -> dict[str, Tensor]:
-        raw = self._raw[torch.cat([part.positions for part in self._drawn(rows).values()])]
+        raw = self.raw_sample(rows)[0]
         return {
             column["name"]: raw[:, at] for at, column in enumerate(self.spec["inputs"]["columns"])
         }

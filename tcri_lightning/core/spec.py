@@ -1,6 +1,7 @@
 """What algorithms and data know of each other."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 from torch import Tensor
@@ -112,6 +113,10 @@ class EnvData(Protocol):
     def pages(self, split: Split) -> DataLoader[Any]: ...
 
     def train_sample(self, rows: int) -> EnvBatch: ...
+
+    def raw_sample(self, rows: int) -> tuple[Tensor, Tensor]: ...
+
+    def sample_pages(self, split: Split, rows: int) -> Iterator[EnvBatch]: ...
 
     def fold_sample(self, rows: int) -> FoldBatch: ...
 

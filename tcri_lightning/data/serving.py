@@ -2,6 +2,7 @@
 
 import math
 import signal
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -127,6 +128,16 @@ class ServesRows(LightningDataModule):
         x, y, env = zip(*(pages[at] for at in range(len(pages))), strict=True)
         parts = Parts(part for page in x for part in (page if isinstance(page, Parts) else [page]))
         return EnvBatch(parts, torch.cat(y), torch.cat(env))
+
+    def raw_sample(self, rows: int) -> tuple[Tensor, Tensor]:
+        """The flat inputs of `train_sample` as `predict` reads them, and their environments."""
+        x, _, env = self.train_sample(rows)
+        return x, env
+
+    def sample_pages(self, split: Split, rows: int) -> Iterator[EnvBatch]:
+        """A sample like `train_sample` of any split, a page at a time, and whole on every rank."""
+        pages = Pages(self._drawn(rows, self.rows(split)), self._page_size())
+        return (EnvBatch(*pages[at]) for at in range(len(pages)))
 
     def fold_sample(self, rows: int) -> FoldBatch:
         """A sample like `train_sample`, of the rows that training steps draw from."""

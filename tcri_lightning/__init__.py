@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tcri_lightning.api.calls import audit as audit
     from tcri_lightning.api.calls import compare as compare
     from tcri_lightning.api.calls import fit as fit
+    from tcri_lightning.api.checking import check as check
     from tcri_lightning.api.estimators import DGClassifier as DGClassifier
     from tcri_lightning.api.estimators import DGRegressor as DGRegressor
     from tcri_lightning.datamodules import *  # noqa: F403
@@ -26,6 +27,7 @@ _NAMES = {
     "algorithms": "Algorithm CORAL DANN EQRM ERM Envs Fishr GroupDRO IBIRM IRM MMD Mixup "
     "PenalizedAlgorithm TCRI VREx",
     "api.calls": "Comparison Run adapt audit compare fit",
+    "api.checking": "check",
     "api.estimators": "DGClassifier DGRegressor",
     "datamodules": "CausalChain ColoredMNIST FromDatasets ImageFolders LinearUnitTest "
     "MultiEnvDataModule RotatedMNIST Rows Table",

@@ -176,7 +176,8 @@ def test_each_row_in_gives_a_row_out():
     header, *rows = saved(frame).splitlines()
     found = predict(model, write("\n".join([header, rows[0], ",,,,,,,", *rows[1:]])))
     assert found.p_yes.drop(1).tolist() == pytest.approx(whole.p_yes.tolist())
-    assert "no input at all" in found.attrs["notes"][0] and "row 3" in found.attrs["notes"][0]
+    assert found.loc[1].isna().all()
+    assert "get no prediction" in found.attrs["notes"][0] and "row 3" in found.attrs["notes"][0]
 
 
 @pytest.mark.parametrize("style", [{}, {"sep": ";", "decimal": ","}])

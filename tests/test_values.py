@@ -105,7 +105,11 @@ def test_a_wider_site_is_extrapolated_to(wide):
     data = read(frame, target="y")
     model = fit(TCRI(), data, 300)
     assert model.scores["test"]["mse"]["worst"] < 0.35 and "far" not in " ".join(data.notes)
-    assert list(predict(model, frame).columns) == ["prediction"]
+    found = predict(model, frame)
+    flagged = found.far_inputs != ""
+    assert flagged.any() and set(frame.site[flagged]) == set(data.env_names("test"))
+    assert ((found.prediction - frame.y)[flagged] ** 2).mean() < 1
+    assert "count as missing" not in " ".join(found.attrs["notes"])
 
 
 @pytest.mark.parametrize("rows", [30, 300, 3000])

@@ -1,6 +1,7 @@
 """The methods as scikit-learn estimators."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -105,7 +106,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _predict(self, X: Any, prefix: str) -> Array:
         check_is_fitted(self)
-        found = predict(self.model_, self._frame(X, reset=False), allow_unseen=True)
+        # A fold of a cross-validation must get a number for every row, so nothing is refused.
+        frame = self._frame(X, reset=False)
+        found = predict(self.model_, frame, allow_unseen=True, allow_units=True, allow_empty=True)
+        for message in found.attrs["other_units"].values():
+            warnings.warn(message, stacklevel=3)
         return np.asarray(found[[name for name in found if name.startswith(prefix)]])
 
 

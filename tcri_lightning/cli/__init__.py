@@ -15,6 +15,7 @@ COMMANDS = {
     "fit": "Train a model, or resume an interrupted run.",
     "validate": "Score a trained model on the training environments' validation rows.",
     "test": "Score a trained model on the held-out environments.",
+    "check": "Compare a new site's unlabelled rows with the training sites.",
     "predict": "Write a trained model's predictions for new rows or images.",
     "adapt": "Adapt a trained model to a new site's rows, as a new run.",
     "export": "Write a trained model as ONNX and as a torch.export program.",
@@ -73,7 +74,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        importlib.import_module(f"{__name__}.{command}").main(arguments)
+        status: int | None = importlib.import_module(f"{__name__}.{command}").main(arguments)
     except UserError as error:
         # A loader's worker sends its traceback along, with the message last.
         print(f"tcri: error: {str(error).split('UserError: ')[-1].strip()}", file=sys.stderr)
@@ -86,4 +87,4 @@ def main(argv: list[str] | None = None) -> int:
     except SystemExit as stop:
         # Lightning's own exit on SIGTERM has no status, which would pass for success.
         return 128 + signal.SIGTERM if stop.code is None else int(stop.code)
-    return 0
+    return status or 0

@@ -18,9 +18,9 @@ from tcri_lightning.data.inputs import Request, Source, inputs_of
 from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import listing, require
 from tcri_lightning.files import replacing, spreadsheet_text
+from tcri_lightning.runs.guarding import FAR, Guard
 
 OUTPUTS = (".csv", ".tsv", ".parquet")
-FAR = "far_inputs"
 
 
 def predict(
@@ -31,14 +31,17 @@ def predict(
     allow_unseen: bool = False,
     image_root: str | Path | None = None,
     coverage: float | None = None,
+    allow_units: bool = False,
+    allow_empty: bool = False,
     **form: Any,
 ) -> pd.DataFrame:
     """One row per input row, in order: `prediction`, `p_<class>`, and `path` for images.
 
     Several targets each have `prediction_<target>` and, for labels, `p_<target>_<class>`.
 
-    A DataFrame's index is kept. If some values are too far from training's to use, a last column,
-    `far_inputs`, names them. `attrs["notes"]` tells of every cell that counted as missing.
+    A DataFrame's index is kept. A row without a usable input has no prediction. If some values lie
+    far outside training's, a last column, `far_inputs`, names them. `attrs["notes"]` tells of these
+    rows, and of every cell that counted as missing.
 
     Args:
         model: A trained model.
@@ -50,38 +53,44 @@ def predict(
         image_root: The folder that a manifest's paths are relative to. By default its own.
         coverage: Adds `lower` and `upper`, or `prediction_set`, which are meant to hold the truth
             for this share of a new site's rows.
+        allow_units: Predict even if a column is plainly in other units than in training.
+            `attrs["other_units"]` then names it.
+        allow_empty: Give a row without a usable input an average row's prediction.
         form: encoding, decimal, date_order, sheet and missing, as in `Table`.
     """
     cover = None if coverage is None else Coverage(model.task, model.calibration, coverage)
     inputs = inputs_of(model.spec)
     new = inputs.read(Request(source, carry, Format(**form), allow_unseen, image_root))
+    guard = Guard(model, new)
+    guard.refuse_units(allow_units)
     device = trainer.strategy.root_device if trainer else model.device
     prepare = inputs.module(model.frozen).to(device)
-    batches = (prepare(batch.to(device)) for batch in new.batches)
-    if trainer is None:
-        with evaluating(model):
-            parts: Any = [model.predict_step(batch) for batch in batches]
-    else:
-        require(trainer.world_size == 1, "predict keeps rows in order, so it takes one device.")
-        parts = trainer.predict(model, batches)
+    prepared = (prepare(batch.to(device)) for batch in new.batches)
+    with guard.watching(prepared) as batches:
+        if trainer is None:
+            with evaluating(model):
+                parts: Any = [model.predict_step(batch) for batch in batches]
+        else:
+            require(trainer.world_size == 1, "predict keeps rows in order, so it takes one device.")
+            parts = trainer.predict(model, batches)
     values = torch.cat(parts)
     broken = (~values.isfinite()).nonzero()[:, 0].unique() + 1
     require(
         not len(broken), f"Extreme inputs overflow the model in rows {listing(broken.tolist())}."
     )
     made = model.task.columns(values) | (cover.columns(values) if cover else {})
-    if new.far:
-        marks = pd.DataFrame(new.far)
-        named = marks[marks.any(axis=1)].apply(lambda row: "; ".join(row.index[row]), axis=1)
-        made[FAR] = named.reindex(marks.index, fill_value="")
+    if not allow_empty:
+        made = guard.without_empty_rows(made)
+    made |= guard.flags()
     clash = made.keys() & new.carried.keys()
     require(not clash, f"The output has its own column {listing(clash)}, so it cannot be carried.")
     frame = pd.DataFrame(new.carried | made)
     if isinstance(source, pd.DataFrame):
         frame.index = source.index
-    frame.attrs["notes"] = [*new.notes, *(cover.notes() if cover else [])]
+    frame.attrs["notes"] = [*new.notes, *guard.notes, *(cover.notes() if cover else [])]
     if model.adaptation:
         frame.attrs["notes"].append(f"This model was {model.adaptation.label}.")
+    frame.attrs |= {"other_units": guard.other_units, "empty_rows": guard.empty_rows}
     return frame
 
 

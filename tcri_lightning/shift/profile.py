@@ -68,8 +68,16 @@ class Profile(NamedTuple):
                 found[at] = conversion
         # Other units leave the remaining columns as they were. A real shift takes many along.
         moved, rest = int(suspects.sum()) - len(found), self.kinds.count("number") - len(found)
-        real = moved > max(1, rest / 4)
-        return {at: conversion for at, conversion in found.items() if conversion.vast or not real}
+        if moved <= 1:
+            return found
+        # Values that training has seen, however seldom, could be real, as a dying sensor's are.
+        least, most = self.magnitudes[:, [0, 3]].T.exp()
+        unheard = (given & ((cells.abs() < least) | (cells.abs() > most))).sum(0) / given.sum(0)
+        return {
+            at: conversion
+            for at, conversion in found.items()
+            if unheard[at] > 0.75 and (conversion.vast or moved <= rest / 4)
+        }
 
     def far(self, cells: Tensor) -> Tensor:
         """Which numbers lie outside training's range by more than half its width.

@@ -165,11 +165,14 @@ def _factor(values: Tensor, known: Magnitudes, many: bool) -> Conversion | None:
     def beyond(low: float, high: float) -> float:
         return _share(logs > high if step > 0 else logs < low)
 
+    # No factor changes signs, or spreads the logarithms.
+    centred = 0.1 < known.negative < 0.9
+    turned = not centred and abs(_share(values < 0) - known.negative) > 0.15
+    if turned or spread > 3 * known.within:
+        return None
     if sure > math.log(VAST_FACTOR) + sites and (many or beyond(known.least, known.most) > 0.75):
         return Conversion(math.exp(step))
-    # No factor changes signs, or spreads the logarithms.
-    turned = abs(_share(values < 0) - known.negative) > 0.15
-    if 0.1 < known.negative < 0.9 or turned or spread > 3 * known.within:
+    if centred:
         return None
     least = math.log(LEAST_FACTOR)
     disjoint = gap > least + sites and beyond(known.least - least, known.most + least) >= 0.9

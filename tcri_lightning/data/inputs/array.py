@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tcri_lightning.data.inputs.base import Inputs, NewData, Request
+from tcri_lightning.data.inputs.base import Cells, Inputs, NewData, Request
 from tcri_lightning.data.tables import amounts
 from tcri_lightning.errors import UserError, require
 
@@ -40,7 +40,11 @@ class ArrayInputs(Inputs):
             list(values.shape[1:]) == shape and len(values) and np.isfinite(values).all(),
             f"The input must be finite numbers of shape {['rows', *shape]}, with none missing.",
         )
-        return NewData(torch.tensor(values, dtype=self.example().dtype).split(ROWS), carried)
+        x = torch.tensor(values, dtype=self.example().dtype)
+        if len(shape) != 1:
+            return NewData(x.split(ROWS), carried)
+        cells = Cells(x, names or [str(at) for at in range(shape[0])])
+        return NewData(x.split(ROWS), carried, cells=cells)
 
     def example(self) -> Tensor:
         dtype = torch.long if self.state.get("integers") else torch.float32

@@ -1,7 +1,7 @@
 """How a user's new files become a trained model's inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -38,17 +38,48 @@ class Request(NamedTuple):
         return {sheet.names[key]: own.get(key, sheet.typed[key]) for key in keys}
 
 
+class Cells(NamedTuple):
+    """Flat inputs, column by column, as a check of the new rows needs them.
+
+    Attributes:
+        values: Shape (rows, columns), as `Inputs.module` takes them.
+        names: The columns.
+        strays: By column, the values of `NewData.far`, which are NaN in `values`.
+        unseen: By column, the rows of each category that training never saw.
+        groups: The number of groups among the rows, if they name any.
+        places: Says where in the user's files the rows of a mask are.
+    """
+
+    values: Tensor
+    names: Sequence[str]
+    strays: Mapping[str, Any] = {}
+    unseen: Mapping[str, Mapping[str, int]] = {}
+    groups: int | None = None
+    places: Callable[[Any], str] | None = None
+
+
 class NewData(NamedTuple):
     """Batches for `Inputs.module`, the columns to copy into the output, and notes for the user.
 
     Attributes:
         far: By column, the rows whose value was too far from training's to use.
+        cells: The same rows as the batches, if inputs are flat.
     """
 
     batches: Iterable[Tensor]
     carried: dict[str, Any]
     notes: Sequence[str] = ()
     far: Mapping[str, Any] = {}
+    cells: Cells | None = None
+
+    def as_written(self) -> Tensor:
+        """The cells, with the values that were too far to use."""
+        assert self.cells is not None
+        values = self.cells.values.clone() if self.far else self.cells.values
+        for at, name in enumerate(self.cells.names if self.far else ()):
+            if name in self.far:
+                values[self.far[name], at] = values.new_tensor(self.cells.strays[name])
+        return values
 
 
 class Inputs(ABC):

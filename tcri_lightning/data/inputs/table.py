@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tcri_lightning.data.inputs.base import Inputs, NewData, Request
+from tcri_lightning.data.inputs.base import Cells, Inputs, NewData, Request
 from tcri_lightning.data.tables import cells, records, schema, screening
 from tcri_lightning.data.tables.encoder import Encoder
 from tcri_lightning.data.tables.sheet import fold
@@ -43,13 +43,12 @@ class TableInputs(Inputs):
             sheet = records.fill_records(sheet, inputs["group"], once)
         found = screening.screen(sheet, columns, [np.arange(len(sheet))])
         require(request.allow_unseen or not found.objections, "\n".join(found.objections))
+        groups = None
+        if inputs["group"] and fold(inputs["group"]) in sheet.columns.keys() - sheet.faults.keys():
+            groups = len(records.group_codes(sheet, inputs["group"], strict=False).unique())
+        read = Cells(found.raw, names, found.strays, found.unseen, groups, sheet.places)
         notes = screening.brief(found.notes)
-        if (empty := found.raw.isnan().all(1).numpy()).any():
-            notes.append(
-                f"{empty.sum():,} row(s) have no input at all, and get an average row's "
-                f"prediction: {sheet.places(empty)}."
-            )
-        return NewData(found.raw.split(ROWS), carried, notes, found.far)
+        return NewData(found.raw.split(ROWS), carried, notes, found.far, read)
 
     def example(self) -> Tensor:
         columns = self.state["columns"]

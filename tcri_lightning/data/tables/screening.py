@@ -26,12 +26,16 @@ class Screened:
     Attributes:
         raw: Shape (rows, columns).
         far: By column, the rows whose value was too far from training's to use.
+        strays: By column, those values.
+        unseen: By column, the rows of each category that training never saw.
         notes: What the user should know.
         objections: Why scores or predictions on the new rows would mislead.
     """
 
     raw: Tensor
     far: dict[str, Array] = field(default_factory=dict)
+    strays: dict[str, Array] = field(default_factory=dict)
+    unseen: dict[str, dict[str, int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     objections: list[str] = field(default_factory=list)
 
@@ -65,7 +69,7 @@ def _column(sheet: Sheet, column: Column, new: Sequence[Array], found: Screened)
     if column["kind"] in ("category", "boolean"):
         _report_unseen(sheet, column, np.isnan(values) & ~marks, new, found)
     elif "limits" in column and (far := _far(values, column, new)).any():
-        found.far[name] = far
+        found.far[name], found.strays[name] = far, values[far]
         found.notes.append(
             f"{far.sum():,} cell(s) of {name} lie far from all others, and count as missing: "
             f"{listing(cells.labels(sheet[name][far].head(3)))} ({sheet.places(far)})."
@@ -115,9 +119,11 @@ def _report_unseen(
     unseen = unread & filled
     if not unseen.any():
         return
+    counts = sheet[name][unseen].value_counts()
+    found.unseen[name] = {str(label): int(count) for label, count in counts.items()}
     found.notes.append(
         f"{unseen.sum():,} row(s) have a {name} that training never saw, which counts as missing: "
-        f"{listing(sheet[name][unseen].value_counts().index, 5)}."
+        f"{listing(counts.index, 5)}."
     )
     if not column.get("closed", column["kind"] == "boolean"):
         return

@@ -17,6 +17,7 @@ import torch
 from tcri_lightning.datamodules import CausalChain
 
 from benchmarks import harness
+from benchmarks.tables import _frame
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.api.calls import fit
 from tcri_lightning.api.checking import check
@@ -35,15 +36,8 @@ Tally = dict[str, Counter[bool]]
 
 def read(task: dict[str, Any]) -> pd.DataFrame:
     """A task's features, its target, and its sites as text."""
-    path = task["path"]
-    if path.is_dir():
-        files = sorted(path.glob("*.csv"))
-        frame = pd.concat([pd.read_csv(f, sep=";").assign(env=f.stem) for f in files])
-    else:
-        frame = pd.read_csv(path, na_values="?")
-    site = frame.pop(task.get("env", "env")).astype(str)
-    columns = [*task["features"], task["target"]] if "features" in task else frame.columns
-    return frame[columns].assign(**{SITE: site}).reset_index(drop=True)
+    x, y, env = _frame(task)
+    return x.assign(**{task["target"]: y, SITE: env}).reset_index(drop=True)
 
 
 def chain(seed: int) -> tuple[pd.DataFrame, dict[str, Any]]:

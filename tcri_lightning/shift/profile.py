@@ -91,7 +91,8 @@ class Profile(NamedTuple):
         whole = torch.zeros(len(low), dtype=torch.bool)
         whole[list(self.codes)] = True
         near = whole & (cells >= low - 1) & (cells <= high + 1) & (cells % 1 == 0)
-        return far & ~near & self.of_kind("number") & (low < high)
+        far &= ~near & self.of_kind("number") & (low < high)
+        return far
 
 
 def marks(cells: Tensor, cuts: Tensor, site: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import BaseFinetuning, ModelPruning
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from tcri_lightning.algorithms import members
+from tcri_lightning.algorithms import members, profiling
 from tcri_lightning.algorithms.chooser import AVERAGING, Chooser
 from tcri_lightning.algorithms.network import Network
 from tcri_lightning.core.batches import Batch, FoldBatch, fold_of, join
@@ -161,6 +161,7 @@ class Algorithm(Chooser):
         spec = self.data.spec
         old = (self.spec, self.reusable()) if self.built else None
         self.scores, self.frozen = {}, self.data.frozen
+        self.profile = profiling.before_training(self.data)
         self.forget_choice()
         self.build(
             spec, self.data.train_sample(self.sample_size() if len(spec["input_shape"]) == 1 else 0)
@@ -312,6 +313,10 @@ class Algorithm(Chooser):
         if self.global_step >= self.steps and not self.trainer.is_last_batch:
             # This makes Lightning validate the last step, though its epoch is not over.
             self.trainer.should_stop = True
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self.profile = self.profile | profiling.after_training(self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = internals.attached(self)

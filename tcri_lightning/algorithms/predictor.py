@@ -120,6 +120,8 @@ class Predictor(LightningModule):
         self.home: Home | None = None
         """What adapting to a new site needs to know of the training sites."""
         self.adapted: Adapted | None = None
+        self.profile: dict[str, Any] = {}
+        """Summaries of the training sites, against which new rows are checked."""
         self._foreign = self._hands_back = False
         self._adopted: EnvData | None = None
 
@@ -387,6 +389,7 @@ class Predictor(LightningModule):
             "frozen": self.frozen,
             "home": self.home,
             "adapted": self.adapted.plain() if self.adapted else None,
+            "profile": self.profile,
         }
 
     def restore_state(self, saved: Mapping[str, Any]) -> None:
@@ -397,6 +400,7 @@ class Predictor(LightningModule):
         self.task.restore_thresholds(saved["thresholds"])
         self.home, adapted = saved.get("home"), saved.get("adapted")
         self.adapted = Adapted.restore(adapted).to(self.device) if adapted else None
+        self.profile = saved.get("profile", {})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["tcri"] = self.describe_state()

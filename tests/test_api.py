@@ -190,3 +190,16 @@ def test_the_commands_take_a_run_that_python_made(tcri, csv):
     tcri("predict", "--run", "run", "--input", csv, "--output", "out.csv")
     tcri("test", "--run", "run")
     assert "other_tests" not in read_json("run/results.json")
+
+
+def test_adapting_and_coverage_keep_the_guards_of_predict():
+    frame = patients(600)
+    run = tcri_lightning.fit(frame, "ill", "site", test_envs=["west"], max_steps=30)
+    new = frame[frame.site == "west"].reset_index(drop=True)
+    wrong = new.assign(dose=new.dose * 1000)
+    with pytest.raises(UserError, match="'dose' looks like other units"):
+        tcri_lightning.adapt(run, wrong)
+    assert "other units" in " ".join(tcri_lightning.adapt(run, wrong, allow_units=True).notes)
+    local, new = tcri_lightning.adapt(run, new), new.reindex([0, 1, len(new)])
+    found = local.predict(new, coverage=0.9)
+    assert found.prediction_set.isna().tolist() == found.prediction.isna().tolist() == [0, 0, 1]

@@ -132,6 +132,15 @@ def test_jointly_trained_branches_must_fit_a_chain(case, kept):
     assert Joint(None).choose(rows, orient=False) == kept
 
 
+def test_a_branch_that_predicts_the_opposite_is_never_kept():
+    cause, error, noise = torch.randn(3, 6000, dtype=torch.float64)
+    env, y = torch.arange(6000) % 2, cause + error
+    effect = y + (0.3 + env) * noise
+    outputs = {"general": -cause, "specific": effect, "pooled": (cause + effect) / 2}
+    rows = {name: outputs_of(values[:, None], y, env) for name, values in outputs.items()}
+    assert Staged(None).choose(rows, orient=False) == "pooled"
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_scalar_chains_in_any_units(seed):
     frame = chains.scalar(seed)

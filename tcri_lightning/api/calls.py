@@ -12,15 +12,21 @@ from lightning.pytorch import Trainer, seed_everything
 from tcri_lightning import algorithms, datamodules
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.algorithms.adapted import Adaptation
-from tcri_lightning.algorithms.arguments import plain
 from tcri_lightning.api.adapting import run_adaptation
 from tcri_lightning.api.auditing import Audit, run_audit
 from tcri_lightning.api.comparing import Contest, run_comparison
-from tcri_lightning.api.config.identity import PATHS, Config
-from tcri_lightning.api.config.lightning_cli import IN_MEMORY, TcriCLI
+from tcri_lightning.api.config.identity import Config
+from tcri_lightning.api.config.lightning_cli import TcriCLI
+from tcri_lightning.api.options import (
+    data_options,
+    defaults,
+    described,
+    known_options,
+    named_class,
+    take,
+)
 from tcri_lightning.api.trainers import fitting_trainer, new_trainer
 from tcri_lightning.api.training import Job, find_folder, record_test, silent, train
-from tcri_lightning.backbones import CUSTOM
 from tcri_lightning.core.coverage import LEVEL
 from tcri_lightning.core.results import Expected, Scores, Selection, Verdict
 from tcri_lightning.core.spec import Split
@@ -78,7 +84,8 @@ class Run:
     @property
     def expected(self) -> Expected | None:
         """The scores to expect at a new site, given three or more training sites."""
-        return self.model.calibration.expected if self.model.calibration else None
+        stored = self.model.calibration
+        return stored.expected if stored and not self.adaptation else None
 
     def uncertainty(self, coverage: float = LEVEL) -> dict[str, Any]:
         """Coverage, calibration error and confidence intervals in the held-out environments."""
@@ -118,56 +125,6 @@ class Comparison:
         return pd.DataFrame(rows).T.map(lambda estimate: estimate["value"], na_action="ignore")
 
 
-def named_class(name: str | type[Any], home: Any, kind: str) -> type[Any]:
-    """One of a package's classes by its name, or the class itself."""
-    if isinstance(name, str) and name not in home.__all__:
-        raise unknown(kind, name, home.__all__)
-    found: type[Any] = getattr(home, name) if isinstance(name, str) else name
-    return found
-
-
-def _known(*kinds: type[Any]) -> set[str]:
-    """The options that classes or their bases name in their constructors."""
-    bases = [base for kind in kinds for base in kind.__mro__[:-1] if "__init__" in vars(base)]
-    names = {
-        name for base in bases for name in inspect.signature(vars(base)["__init__"]).parameters
-    }
-    return names - {"self", "args", "kwargs"}
-
-
-def _defaults(kind: type[Any]) -> Config:
-    """The defaults of a class's options, which the command line writes out too."""
-    bases = [base for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base)]
-    each = [inspect.signature(vars(base)["__init__"]).parameters.values() for base in bases]
-    return {p.name: p.default for own in each for p in own if p.default is not p.empty}
-
-
-def _take(options: Config, kind: type[Any]) -> Config:
-    """Remove and return a class's options."""
-    known = _known(kind)
-    return {key: options.pop(key) for key in list(options) if key in known}
-
-
-def _described(kind: type[Any], options: Config) -> Config:
-    """A class and its options as a configuration holds them. Objects are left out."""
-    kept: Config = {}
-    for key, value in options.items():
-        if isinstance(value, pd.DataFrame):
-            kept[key] = IN_MEMORY
-        elif key in PATHS and value:
-            kept[key] = str(Path(value).expanduser().absolute())
-        elif isinstance(value, str | int | float | list | tuple | dict) and plain(value) != CUSTOM:
-            kept[key] = list(value) if isinstance(value, tuple) else value
-    ours = kind.__module__.startswith("tcri_lightning.")
-    module = "tcri_lightning" if ours else kind.__module__
-    return {"class_path": f"{module}.{kind.__qualname__}", "init_args": kept}
-
-
-def _data_options(data: Any, target: Any, env: Any, kind: type[Any], options: Config) -> Config:
-    named = {"path": data, "target": target, "env": env}
-    return {key: value for key, value in named.items() if value is not None} | _take(options, kind)
-
-
 def audit(
     data: Source | MultiEnvDataModule,
     target: str | list[str] | None = None,
@@ -193,10 +150,10 @@ def audit(
     """
     if not isinstance(data, MultiEnvDataModule):
         kind = named_class(source, datamodules, "data source")
-        data = kind(**_data_options(data, target, env, kind, options), seed=seed)
+        data = kind(**data_options(data, target, env, kind, options), seed=seed)
     assert isinstance(data, MultiEnvDataModule)
     for name in options:
-        raise unknown("option", name, _known(type(data)))
+        raise unknown("option", name, known_options(type(data)))
     return run_audit(data, guard, Path(run).expanduser() if run else None)
 
 
@@ -234,19 +191,19 @@ def fit(
     config: Config = {"seed_everything": seed}
     if not isinstance(data, MultiEnvDataModule):
         kind = named_class(source, datamodules, "data source")
-        given = _data_options(data, target, env, kind, options)
+        given = data_options(data, target, env, kind, options)
         require(target or kind is not datamodules.Table, "Name the column to predict as target.")
-        data, config["data"] = kind(**given), _described(kind, _defaults(kind) | given)
+        data, config["data"] = kind(**given), described(kind, defaults(kind) | given)
     assert isinstance(data, MultiEnvDataModule)
     if not isinstance(model, Algorithm):
         method = named_class(model, algorithms, "method")
-        model = method(**_take(options, method))
+        model = method(**take(options, method))
     assert isinstance(model, Algorithm)
-    config["model"] = _described(type(model), dict(model.hparams))
-    own = {"enable_progress_bar": verbose} | _take(options, Trainer)
+    config["model"] = described(type(model), dict(model.hparams))
+    own = {"enable_progress_bar": verbose} | take(options, Trainer)
     for name in options:
-        raise unknown("option", name, _known(type(data), type(model), Trainer))
-    config["trainer"] = _described(Trainer, own)["init_args"]
+        raise unknown("option", name, known_options(type(data), type(model), Trainer))
+    config["trainer"] = described(Trainer, own)["init_args"]
     job = Job(model, data, config, own)
     folder = find_folder(job, run) if run else None
     if data.rows("test"):
@@ -296,8 +253,8 @@ def compare(
     names = {field.name for field in fields(Contest)}
     contest = Contest(**{key: options.pop(key) for key in names & options.keys()})
     kind = named_class(source, datamodules, "data source")
-    described = _described(kind, _data_options(data, target, env, kind, options))
-    config = {"seed_everything": seed, "data": described, "trainer": _take(options, Trainer)}
+    source_config = described(kind, data_options(data, target, env, kind, options))
+    config = {"seed_everything": seed, "data": source_config, "trainer": take(options, Trainer)}
     cli = TcriCLI(config, "compare", frame=data if isinstance(data, pd.DataFrame) else None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(run or scratch).expanduser().absolute()
@@ -315,6 +272,7 @@ def adapt(
     prevalence: bool = False,
     target: str | list[str] | None = None,
     labels: Any = True,
+    allow_units: bool = False,
     allow_unseen: bool = False,
     image_root: str | Path | None = None,
     **form: Any,
@@ -329,6 +287,7 @@ def adapt(
         target: The column of labels, if it is named otherwise than in training.
         labels: Whether to use the labels that the rows have. Or the labels themselves, in the rows'
             order, with None or NaN where a row has none.
+        allow_units: As for `predict`.
         allow_unseen: As for `predict`.
         image_root: As for `predict`.
         form: encoding, decimal, date_order, sheet and missing, as in `Table`.
@@ -349,6 +308,6 @@ def adapt(
         model, origin = load(path), RunFolder(path.parent if path.is_file() else path)
     request = Request(source, (), Format(**form), allow_unseen, image_root)
     model, notes = run_adaptation(
-        model, origin, request, Wishes(prevalence, target, labels), output
+        model, origin, request, Wishes(prevalence, target, labels, allow_units), output
     )
     return Run(model, notes, Path(output).expanduser() if output else None, {}, {})

@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tcri_lightning import algorithms
-from tcri_lightning.api.calls import named_class
+from tcri_lightning.api.options import named_class
 from tcri_lightning.api.trainers import fitting_trainer
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place
 from tcri_lightning.datamodules import Table

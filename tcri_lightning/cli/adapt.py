@@ -1,10 +1,10 @@
 """`tcri adapt`."""
 
-from dataclasses import fields
 from pathlib import Path
 
 from tcri_lightning.api.adapting import run_adaptation
 from tcri_lightning.api.config.parser import Parser
+from tcri_lightning.cli.predict import FILE_OPTIONS, add_allow_units, reading_options
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.data.inputs import Request
 from tcri_lightning.data.tables.sheet import Format
@@ -26,6 +26,7 @@ def add_options(parser: Parser) -> None:
         type=str | list[str] | None,
         help="The column of labels, if it is named otherwise than in training.",
     )
+    add_allow_units(parser)
     parser.add_argument("--ignore_labels", action="store_true", help="Use no labels.")
     parser.add_argument(
         "--prevalence",
@@ -36,22 +37,22 @@ def add_options(parser: Parser) -> None:
 
 def main(arguments: list[str]) -> None:
     """Write a run that is adapted to the rows, and say what was done."""
-    form = [field.name for field in fields(Format)]
-    run = Trained("adapt", arguments, add_options, [*form, "allow_unseen"], reads_data=False)
+    run = Trained("adapt", arguments, add_options, FILE_OPTIONS, reads_data=False)
     options = run.cli.config
     require(options["input"] and options["output"], "adapt needs --input and --output.")
-    changed = {name.removeprefix("data."): value for name, value in run.changed.items()}
-    unused = [f"--data.{name}" for name in changed.keys() - {*form, "allow_unseen", "image_root"}]
-    unused += [word for word in arguments if word.startswith("--trainer")]
+    changed = reading_options("adapt", run)
+    allow_unseen, image_root = changed.pop("allow_unseen", False), changed.pop("image_root")
+    unused = [word for word in arguments if word.startswith("--trainer")]
     require(not unused, f"adapt reads --input and has no Trainer, so {listing(unused)} is unused.")
     request = Request(
-        Path(options["input"]).expanduser(),
-        (),
-        Format(**{name: changed[name] for name in form if name in changed}),
-        changed.get("allow_unseen", False),
-        changed.get("image_root", getattr(run.cli.datamodule, "image_root", None)),
+        Path(options["input"]).expanduser(), (), Format(**changed), allow_unseen, image_root
     )
-    wishes = Wishes(options["prevalence"], options["target"], not options["ignore_labels"])
+    wishes = Wishes(
+        options["prevalence"],
+        options["target"],
+        not options["ignore_labels"],
+        options["allow_units"],
+    )
     model, notes = run_adaptation(run.model, run.folder, request, wishes, options["output"])
     assert model.adaptation is not None
     print(*notes, *model.adaptation.summary, sep="\n")

@@ -35,13 +35,18 @@ def add_options(parser: Parser) -> None:
         type=float | None,
         help="A share such as 0.9. Adds lower and upper, or prediction_set, at that level.",
     )
+    add_allow_units(parser)
+
+
+def add_allow_units(parser: Parser) -> None:
+    """The way past the refusal of other units."""
     parser.add_argument(
         "--allow_units",
         type=bool,
         nargs="?",
         const=True,
         default=False,
-        help="Predict even if a column is plainly in other units than in training.",
+        help="Go on even if a column is plainly in other units than in training.",
     )
 
 

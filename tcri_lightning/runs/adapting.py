@@ -22,6 +22,7 @@ from tcri_lightning.files import replacing
 from tcri_lightning.runs.checkpoints import write_checkpoint
 from tcri_lightning.runs.checksums import row_checksums
 from tcri_lightning.runs.folder import RunFolder, locked
+from tcri_lightning.runs.guarding import Guard
 from tcri_lightning.seeds import derive
 from tcri_lightning.shift.adapter import OUTPUTS, Adapter
 from tcri_lightning.shift.adapting import Site, find_steps
@@ -39,6 +40,7 @@ class Wishes(NamedTuple):
     prevalence: bool = False
     target: str | Sequence[str] | None = None
     labels: Any = True
+    allow_units: bool = False
     trained_on: Sequence[str] = ()
 
 
@@ -51,6 +53,8 @@ def adapt_model(model: Algorithm, request: Request, wishes: Wishes) -> tuple[Alg
         f"prevalence applies to one class a row, and the task is {task.name}. Leave it out.",
     )
     new = inputs_of(model.spec).read(request)
+    guard = Guard(model, new)
+    guard.refuse_units(wishes.allow_units)
     labels = _labels(model, request, wishes)
     site, seen = read_site(model, new.batches, labels)
     signal = model.shifting_signal()
@@ -72,7 +76,7 @@ def adapt_model(model: Algorithm, request: Request, wishes: Wishes) -> tuple[Alg
     adapted.adapted = Adapted(record, Adapter.of(list(steps.values())), seen.unique())
     adapted.adapted.to(model.device)
     adapted.scores.pop("test", None)
-    return adapted.eval(), [*new.notes, *(labels.notes if labels else [])]
+    return adapted.eval(), [*new.notes, *guard.notes, *(labels.notes if labels else [])]
 
 
 def _labels(model: Algorithm, request: Request, wishes: Wishes) -> Labels | None:

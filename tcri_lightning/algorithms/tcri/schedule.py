@@ -73,7 +73,11 @@ class Schedule:
 
     def is_safer(self, branch: Outputs, other: Tensor, pooled: Tensor) -> bool:
         """Whether a branch should predict in place of the pooled network."""
-        return weigh(branch, pooled).favours_branch
+        # A gap is measured through fitted heads, which would turn an inverted branch around.
+        targets = branch.task.as_outputs(branch.y)
+        predictions = branch.values if branch.task.regression else branch.task.decode(branch.values)
+        upright = (predictions * (targets - targets.mean(0))).sum() > 0
+        return bool(upright) and weigh(branch, pooled).favours_branch
 
 
 class Pooled(Schedule):

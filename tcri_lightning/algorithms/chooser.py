@@ -258,8 +258,8 @@ class Chooser(Predictor):
         rows = self._best_outputs()
         name = self.choose(rows)
         held = self._held_out(rows[name].values, self.best[name].get("site_outputs"))
-        temperature = self._settle(held)[0]
-        self.conclude(name, rows)
+        temperature, shipped = self._settle(held)
+        self.conclude(name, rows | {name: rows[name].of(shipped)})
         self.network.temperature.fill_(temperature)
         self.calibration = held.summarize(temperature, len(self.places))
 

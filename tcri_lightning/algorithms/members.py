@@ -1,5 +1,6 @@
 """Training an ensemble's members apart, so that some of them can judge the others' sites."""
 
+import math
 from typing import NamedTuple, cast
 
 import torch
@@ -153,9 +154,15 @@ def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, Tensor, floa
         # The log-loss of a new site would be ruled by a few confident mistakes.
         return (task.decode(outputs) - targets).square().sum(-1)
 
-    losses = torch.stack([errors(parts[:, 0] + b * parts[:, 1]).double() @ weights for b in blends])
-    shares = torch.tensor([1 - SITE_WEIGHT, SITE_WEIGHT]).double()
-    loss, best = ((losses / weights.sum()).clamp_min(1e-12).log() @ shares).min(0)
+    each = torch.stack([errors(parts[:, 0] + b * parts[:, 1]).double() for b in blends])
+    each, shares = each * weights / weights.sum(), each.new_tensor([1 - SITE_WEIGHT, SITE_WEIGHT])
+    means = each.sum(2).clamp_min(1e-12)
+    losses = means.log() @ shares
+    # Of the blends within a standard error of the best, take the nearest to a line.
+    best = int(losses.argmin())
+    gains = shares / means[best] @ (each - each[best])
+    doubt = gains.std(1, correction=0) * math.sqrt(gains.shape[1])
+    best = int((losses <= losses[best] + doubt).byte().argmax())
     _ensemble(network).blend.fill_(blends[best])
     blend = blends[best].double()
-    return line + blend * correction, site_line + blend * site_correction, float(loss.exp())
+    return line + blend * correction, site_line + blend * site_correction, float(losses[best].exp())

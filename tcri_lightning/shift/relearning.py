@@ -12,6 +12,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from tcri_lightning.core.calibration import fit_temperature, temper
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.functional import residuals
@@ -75,18 +76,24 @@ class Trace(NamedTuple):
     """What a trained branch still takes from the signal that it was separated from.
 
     Attributes:
-        centre: The signal's mean in training.
+        bias: What keeps the outputs' level once that is taken out.
         slopes: Shape (signal, outputs).
+        gain: The factor of the outputs that leaves their probabilities calibrated without it.
     """
 
-    centre: Tensor
+    bias: Tensor
     slopes: Tensor
+    gain: float
 
     def removal(self) -> Step:
         """The step that takes it out of the stable outputs."""
         slopes = self.slopes.double()
-        term = Term.unclipped(SHIFTING, torch.arange(len(slopes)), -slopes)
-        return Step("", self.centre.double() @ slopes, [term])
+        rescaled = (self.gain - 1) * torch.eye(len(self.bias)).double()
+        terms = [
+            Term.unclipped(reading, torch.arange(len(weight)), weight)
+            for reading, weight in ((SHIFTING, -slopes), (OUTPUTS, rescaled))
+        ]
+        return Step("", self.bias.double(), terms)
 
 
 def find_trace(general: Outputs, signal: Tensor) -> Trace:
@@ -97,7 +104,12 @@ def find_trace(general: Outputs, signal: Tensor) -> Trace:
     found = find_overlap(signal, general.values, general.y, general.env, general.task, ())
     slopes = torch.zeros(signal.shape[1], general.values.shape[1])
     slopes[found.kept[:, None], found.dropped] = found.slopes
-    return Trace(signal.mean(0).float(), slopes)
+    bias, gain = signal.mean(0).float() @ slopes, 1.0
+    if general.task.classes:
+        cleaned = general.values + bias - signal.float() @ slopes
+        gain = 1 / fit_temperature([general.of(cleaned)])
+        bias = temper(bias, 1 / gain, general.task.centre()).float()
+    return Trace(bias, gain * slopes, gain)
 
 
 class _Refusal(Exception):

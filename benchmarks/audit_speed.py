@@ -2,10 +2,10 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +58,12 @@ def seconds(code: str, checkout: Path, table: Path) -> float:
     return float(taken)
 
 
+def race(jobs: Sequence[tuple[str, Path]], table: Path, rounds: int) -> list[float]:
+    """The median seconds of two jobs that take turns, and of the first's over the second's."""
+    taken = np.array([[seconds(code, at, table) for code, at in jobs] for _ in range(rounds)])
+    return [*np.median(taken, 0), np.median(taken[:, 0] / taken[:, 1])]
+
+
 def main() -> None:
     """Print the median ratio of some rounds, in which the two take turns."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -68,10 +74,8 @@ def main() -> None:
     jobs = (AUDIT, Path(__file__).resolve().parents[1]), (FIT, options.release.resolve())
     with tempfile.TemporaryDirectory() as folder:
         write(table := Path(folder) / "table.csv", options.causes)
-        rounds = [[seconds(code, at, table) for code, at in jobs] for _ in range(options.rounds)]
-    audit, fit = map(statistics.median, zip(*rounds, strict=True))
-    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
-    print(f"audit {audit:.2f} s, ERM's fit {fit:.2f} s, ratio {ratio:.2f}")
+        found = race(jobs, table, options.rounds)
+    print("audit {:.2f} s, ERM's fit {:.2f} s, ratio {:.2f}".format(*found))
 
 
 if __name__ == "__main__":

@@ -2,10 +2,9 @@
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 
-from benchmarks.audit_speed import TIMED, seconds
+from benchmarks.audit_speed import TIMED, race
 
 NOW = "fit(sys.argv[1], **{options})"
 RELEASE = (
@@ -37,10 +36,8 @@ def main() -> None:
             ("fit", NOW, Path(__file__).resolve().parents[1]),
         )
     ]
-    rounds = [[seconds(code, at, table) for code, at in jobs] for _ in range(options.rounds)]
-    before, now = map(statistics.median, zip(*rounds, strict=True))
-    ratio = statistics.median(old / new for old, new in rounds)
-    print(f"release {before:.1f} s, now {now:.1f} s, {ratio:.1f} times faster")
+    found = race(jobs, table, options.rounds)
+    print("release {:.1f} s, now {:.1f} s, {:.1f} times faster".format(*found))
 
 
 if __name__ == "__main__":

@@ -70,11 +70,14 @@ class Progress(ProgressBar):
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         if self.bar is not None:
-            self.bar.close()
-        self.bar = None
+            # A run that stopped early is complete.
+            self.bar.total = self.bar.n
+        self.on_exception()
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
-        self.on_train_end()
+        if self.bar is not None:
+            self.bar.close()
+        self.bar = None
 
 
 class StopWhenIdle(Callback):

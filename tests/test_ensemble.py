@@ -96,6 +96,21 @@ def test_a_curve_is_kept_only_if_it_holds_in_held_out_sites():
     assert blend(dropped) < blend(fit(ERM(), Table(own.assign(site="a"), "y", "site"), 300)) - 0.25
 
 
+def test_a_class_of_a_single_training_site_is_predicted():
+    envs = {}
+    for name, classes in {"a": 3, "b": 2, "c": 2, "new": 3}.items():
+        y = torch.arange(600) % classes
+        envs[name] = torch.randn(600, 3) + 2 * torch.eye(3)[y], y
+    model = fit(ERM(threshold="likeliest"), FromDatasets(envs, test_envs=["new"]), 100)
+    assert model.scores["test"]["recall_2"]["mean"] > 0.6
+
+
+def test_a_few_rows_without_noise_are_fitted_closely():
+    frame = table(lambda x, site: x.sum(1), rows=20, names="abc", noise=0)
+    model = fit(ERM(), Table(frame, "y", "site", test_envs=["c"]), 300)
+    assert model.scores["test"]["r2"]["mean"] > 0.9
+
+
 def test_a_line_reaches_far_beside_a_curve():
     model = fit(ERM(), Table(table(lambda x, site: 2 * x[:, 0] + x[:, 1] ** 2), "y", "site"), 300)
     far = predict(model, pd.DataFrame({"x0": np.linspace(-20, 20, 41), "x1": 0.0})).prediction

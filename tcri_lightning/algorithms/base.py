@@ -163,9 +163,8 @@ class Algorithm(Chooser):
         self.scores, self.frozen = {}, self.data.frozen
         self.profile = profiling.before_training(self.data)
         self.forget_choice()
-        self.build(
-            spec, self.data.train_sample(self.sample_size() if len(spec["input_shape"]) == 1 else 0)
-        )
+        sample = self.data.train_sample(self.sample_size() if len(spec["input_shape"]) == 1 else 0)
+        self.build(spec, sample)
         if old and old[1] and _alike(old[0], spec, "input_shape", "columns", "task", "classes"):
             fresh = self.network.state_dict()
             kept = {k: v for k, v in old[1].state_dict().items() if not k.startswith("front.")}
@@ -173,7 +172,7 @@ class Algorithm(Chooser):
                 for network in self.networks().values():
                     network.load_state_dict(kept, strict=False)
         if self.trains_apart():
-            self.members = members.Members(self.network, len(self.places), self.seed)
+            self.members = members.Members.deal(self.network, sample, self.task, self.seed)
 
     def may_train_apart(self, spec: Spec) -> bool:
         """Whether an ensemble's members might, before anything is built."""

@@ -182,8 +182,8 @@ class Builder(LightningModule):
             self.network = self.new_network(self.given_backbone)
             self.build_extras()
         self.sample = self.members = None
-        if saved.get("folds") is not None:
-            self.members = Members(self.network, len(self.places), self.seed, saved["folds"])
+        if saved.get("members"):
+            self.members = Members(**saved["members"])
 
     def family_for(self, spec: Spec, saved: str | None = None) -> Backbone:
         """The user's backbone, or else a checkpoint's, or else the default for these data."""
@@ -256,7 +256,7 @@ class Builder(LightningModule):
             "backbone": self.backbone_name,
             "foreign": self._foreign,
             "feature_width": self._width,
-            "folds": self.members and self.members.folds,
+            "members": self.members and self.members.plain(),
             "seed": self.seed,
             "spec": self.spec,
             "scores": dict(self.scores),

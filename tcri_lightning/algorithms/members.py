@@ -1,7 +1,7 @@
 """Training an ensemble's members apart, so that some of them can judge the others' sites."""
 
 import math
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from tcri_lightning.algorithms.lines import fit_lines
 from tcri_lightning.algorithms.network import Network
 from tcri_lightning.backbones.ensemble import Correction, Ensemble
-from tcri_lightning.core.batches import FoldBatch
+from tcri_lightning.core.batches import EnvBatch, FoldBatch
 from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.core.sites import by_site
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.seeds import derive
 
@@ -60,14 +61,28 @@ class Members:
         folds: The number of folds, or 0 if all members share one validation split.
     """
 
-    def __init__(self, network: Network, sites: int, seed: int, folds: int = 0) -> None:
-        self.count, self.folds = _ensemble(network).members, folds
-        shares = min(sites, self.count // 2)
-        self.unseen = torch.zeros(self.count, sites, dtype=torch.bool)
+    def __init__(self, unseen: Tensor, folds: int = 0) -> None:
+        self.unseen, self.count, self.folds = unseen, len(unseen), folds
+
+    @classmethod
+    def deal(cls, network: Network, rows: EnvBatch, task: Task, seed: int) -> "Members":
+        """Share out the sites of these rows, but none that a member needs to see every class."""
+        count, sites = _ensemble(network).members, int(rows.env.max()) + 1
+        unseen, shares = torch.zeros(count, sites, dtype=torch.bool), min(sites, count // 2)
         if shares > 1:
             generator = torch.Generator().manual_seed(derive(seed, "members"))
             share = torch.randperm(sites, generator=generator) % shares
-            self.unseen[-shares:] = share == torch.arange(shares)[:, None]
+            unseen[-shares:] = share == torch.arange(shares)[:, None]
+        if not task.regression:
+            present = by_site(task.as_outputs(task.encode(rows.y)), rows.env)
+            # Its log-odds against such a class would have no limit, and outvote all other members.
+            lost = ((~unseen).double() @ present == 0) & (present.sum(0) > 0)
+            unseen[lost.any(1)] = False
+        return cls(unseen)
+
+    def plain(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {"unseen": self.unseen.cpu(), "folds": self.folds}
 
     def _leave_out(self, fold: Tensor) -> Tensor:
         """Whether a member leaves out a row's fold, (members, *fold.shape)."""
@@ -160,9 +175,9 @@ def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, Tensor, floa
     losses = means.log() @ shares
     # Of the blends within a standard error of the best, take the nearest to a line.
     best = int(losses.argmin())
-    gains = shares / means[best] @ (each - each[best])
-    doubt = gains.std(1, correction=0) * math.sqrt(gains.shape[1])
-    best = int((losses <= losses[best] + doubt).byte().argmax())
+    excess = shares / means[best] @ (each - each[best])
+    doubt = excess.std(1, correction=0) * math.sqrt(excess.shape[1])
+    best = int((excess.sum(1) <= doubt).byte().argmax())
     _ensemble(network).blend.fill_(blends[best])
     blend = blends[best].double()
     return line + blend * correction, site_line + blend * site_correction, float(losses[best].exp())

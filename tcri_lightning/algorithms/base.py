@@ -193,10 +193,9 @@ class Algorithm(Chooser):
             return
         self.members.folds = self.data.folds
         size = min(self.sample_size(), SAMPLE_VALUES // (self.members.count * self.task.outputs))
+        rows, decay = self.data.fold_sample(size), self.rates()["weight_decay"]
         for network in self.networks().values():
-            self.members.start(
-                network, self.data.fold_sample(size), self.task, self.rates()["weight_decay"]
-            )
+            self.members.start(network, rows, self.task, decay)
 
     def reusable(self) -> Network | None:
         """The network whose weights may start a run on other data."""

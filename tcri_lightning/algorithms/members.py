@@ -10,9 +10,11 @@ from tcri_lightning.algorithms.lines import fit_lines
 from tcri_lightning.algorithms.network import Network
 from tcri_lightning.backbones.ensemble import Correction, Ensemble
 from tcri_lightning.core.batches import EnvBatch, FoldBatch
+from tcri_lightning.core.calibration import site_weights
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.sites import by_site
 from tcri_lightning.core.tasks import Task
+from tcri_lightning.functional.precision import widen
 from tcri_lightning.seeds import derive
 
 PRIOR_SHARE = 0.05
@@ -101,9 +103,7 @@ class Members:
 
     def losses(self, passed: Passed, y: Tensor, task: Task) -> Tensor:
         """Each member's loss on each row: the mean of its line's and its corrected line's."""
-        both = torch.stack([passed.lines, passed.lines.detach() + passed.corrections]).to(
-            torch.promote_types(passed.lines.dtype, torch.float32)
-        )
+        both = widen(torch.stack([passed.lines, passed.lines.detach() + passed.corrections]))
         return task.row_losses(both, y.expand(2, self.count, *y.shape)).mean(0)
 
     def held_out(self, network: Network, x: Tensor, fold: Tensor) -> Tensor:
@@ -160,7 +160,6 @@ def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, Tensor, floa
     line, correction, site_line, site_correction = views.values.split(task.outputs, 1)
     usual = views.subset(views.of(line + correction).usual())
     parts = usual.values.float().unflatten(1, (2, 2, -1)).movedim(0, 2)
-    weights = 1 / usual.env.bincount()[usual.env].double()
     targets, blends = task.as_outputs(usual.y).float(), torch.linspace(0, 1, BLENDS)
 
     def errors(outputs: Tensor) -> Tensor:
@@ -170,7 +169,7 @@ def choose_blend(network: Network, views: Outputs) -> tuple[Tensor, Tensor, floa
         return (task.decode(outputs) - targets).square().sum(-1)
 
     each = torch.stack([errors(parts[:, 0] + b * parts[:, 1]).double() for b in blends])
-    each, shares = each * weights / weights.sum(), each.new_tensor([1 - SITE_WEIGHT, SITE_WEIGHT])
+    each, shares = each * site_weights(usual.env), each.new_tensor([1 - SITE_WEIGHT, SITE_WEIGHT])
     means = each.sum(2).clamp_min(1e-12)
     losses = means.log() @ shares
     # Of the blends within a standard error of the best, take the nearest to a line.

@@ -125,7 +125,7 @@ class Ensemble(nn.Module):
             "dropout from 0 to below 1.",
         )
         [size], embedded = input_shape, embedded or {}
-        self.members, self.width, self.dropout = members, width, dropout
+        self.members, self.dropout = members, dropout
         self.bins = Bins(size, range(size) if numbers is None else numbers, bins)
         sizes = [self.bins.size, *[width] * (depth - 1)]
         self.first = _uniform(sizes[0], sizes[0], members * width)

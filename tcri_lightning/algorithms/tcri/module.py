@@ -190,9 +190,12 @@ class TCRI(Algorithm):
             "TCRI compares environments in validation too. Give validation rows by environment.",
         )
 
+    def _fixed_schedule(self) -> str | None:
+        """The schedule that the user's settings imply, or None if the data are to decide."""
+        return "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
+
     def may_train_apart(self, spec: Spec) -> bool:
-        fixed = "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
-        return fixed in (None, "split") and super().may_train_apart(spec)
+        return self._fixed_schedule() in (None, "split") and super().may_train_apart(spec)
 
     def trains_apart(self) -> bool:
         return self.schedule.apart and super().trains_apart()
@@ -228,9 +231,7 @@ class TCRI(Algorithm):
 
     def _plan(self, sample: EnvBatch) -> Finding | None:
         """Settle the schedule, and return the division if it is `split`."""
-        name: str | None = (
-            "joint" if self.share_trunk else recipes.fixed_schedule(self.recipe, self.given)
-        )
+        name = self._fixed_schedule()
         found = Split(self).search(sample) if name in (None, "split") else None
         self.search = found.figures() if found else None
         division = self.division = None

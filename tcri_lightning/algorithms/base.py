@@ -14,11 +14,11 @@ from tcri_lightning.algorithms import members, probing, profiling
 from tcri_lightning.algorithms.averager import Averager
 from tcri_lightning.algorithms.chooser import AVERAGING
 from tcri_lightning.algorithms.decay import PRECISIONS, choose_precision
-from tcri_lightning.algorithms.network import Network
 from tcri_lightning.core.batches import Batch, FoldBatch, fold_of, join
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.spec import SAMPLE_VALUES, Serving, Spec, sample_rows
 from tcri_lightning.errors import listing, require
+from tcri_lightning.models.network import Network
 from tcri_lightning.seeds import derive
 from tcri_lightning.shift.adapting import describe_home
 from tcri_lightning.training import internals, loaders

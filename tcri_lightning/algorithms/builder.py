@@ -11,9 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms import arguments
-from tcri_lightning.algorithms.adapted import Adaptation, Adapted
 from tcri_lightning.algorithms.members import Members
-from tcri_lightning.algorithms.network import Front, Network, feature_width
 from tcri_lightning.backbones import CUSTOM, Backbone, default_backbone, find_backbone
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.migrations import migrate
@@ -22,6 +20,8 @@ from tcri_lightning.core.spec import FORMAT, EnvData, Serving, Spec, Split, code
 from tcri_lightning.core.tasks import Task, task_of
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, check_options
 from tcri_lightning.errors import require
+from tcri_lightning.models.adapted import Adaptation, Adapted
+from tcri_lightning.models.network import Front, Network, feature_width
 from tcri_lightning.seeds import derive, run_seed
 from tcri_lightning.shift.adapting import Home
 from tcri_lightning.training import internals

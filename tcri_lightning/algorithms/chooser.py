@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tcri_lightning.algorithms.calibrating import HeldOut
 from tcri_lightning.algorithms.members import VIEWS, choose_blend
-from tcri_lightning.algorithms.network import Network, evaluating
 from tcri_lightning.algorithms.placing import Placer
 from tcri_lightning.algorithms.predictor import tags
 from tcri_lightning.core.batches import EnvBatch
@@ -20,6 +19,7 @@ from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Calibration, Expected, Scores, Selection, Tested
 from tcri_lightning.core.spec import Spec, Split
 from tcri_lightning.errors import require
+from tcri_lightning.models.network import Network, evaluating
 from tcri_lightning.training import internals, loaders
 from tcri_lightning.training.selection import Snapshot, judge, keep_better, weights_of
 

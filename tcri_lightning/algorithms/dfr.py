@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from tcri_lightning.algorithms.base import Algorithm, Envs
 from tcri_lightning.algorithms.lines import fit_lines
-from tcri_lightning.algorithms.network import Network, apply_in_batches
 from tcri_lightning.core.sites import by_site
 from tcri_lightning.core.spec import Serving
 from tcri_lightning.errors import require
+from tcri_lightning.models.network import Network, apply_in_batches
 
 ROWS = 20_000
 

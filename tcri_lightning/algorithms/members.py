@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.algorithms.lines import fit_lines
-from tcri_lightning.algorithms.network import Network
 from tcri_lightning.backbones.ensemble import Correction, Ensemble
 from tcri_lightning.core.batches import EnvBatch, FoldBatch
 from tcri_lightning.core.calibration import site_weights
@@ -15,6 +14,7 @@ from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.sites import by_site
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.functional.precision import widen
+from tcri_lightning.models.network import Network
 from tcri_lightning.seeds import derive
 
 PRIOR_SHARE = 0.05

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tcri_lightning.algorithms.network import Front
 from tcri_lightning.algorithms.predictor import Predictor
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.spec import Spec, code_inputs, sample_rows
+from tcri_lightning.models.network import Front
 from tcri_lightning.shift.novelty import Novelty, fit_novelty
 from tcri_lightning.training.gathering import EnvRows
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tcri_lightning.algorithms.adapted import Features, Whole
 from tcri_lightning.algorithms.builder import Builder
-from tcri_lightning.algorithms.network import Front, Network
 from tcri_lightning.core.batches import EnvBatch, FoldBatch, Parts, fold_of, unpack
 from tcri_lightning.core.results import Scores
 from tcri_lightning.core.scores import score
 from tcri_lightning.core.spec import Split
 from tcri_lightning.errors import require
 from tcri_lightning.functional.precision import widen
+from tcri_lightning.models.adapted import Features, Whole
+from tcri_lightning.models.network import Front, Network
 from tcri_lightning.shift.adapter import FEATURES, INPUTS
 from tcri_lightning.shift.adapting import Signal
 from tcri_lightning.training import loaders

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tcri_lightning.algorithms.lines import fit_lines
-from tcri_lightning.algorithms.network import Network, apply_in_batches
+from tcri_lightning.models.network import Network, apply_in_batches
 
 if TYPE_CHECKING:
     from tcri_lightning.algorithms.base import Algorithm

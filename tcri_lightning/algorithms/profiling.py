@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.algorithms.lines import fit_lines
-from tcri_lightning.algorithms.network import apply_in_batches
 from tcri_lightning.core.sites import by_site
 from tcri_lightning.core.spec import EnvData, Spec, Split
+from tcri_lightning.models.network import apply_in_batches
 from tcri_lightning.shift.features import FAR, coordinates, fit_axes
 from tcri_lightning.shift.profile import fit_profile
 

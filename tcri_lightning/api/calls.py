@@ -11,7 +11,6 @@ from lightning.pytorch import Trainer, seed_everything
 
 from tcri_lightning import algorithms, datamodules
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.algorithms.adapted import Adaptation
 from tcri_lightning.api.adapting import run_adaptation
 from tcri_lightning.api.auditing import Audit, run_audit
 from tcri_lightning.api.comparing import Contest, run_comparison
@@ -35,6 +34,7 @@ from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import require, unknown
 from tcri_lightning.experiments import tables
+from tcri_lightning.models.adapted import Adaptation
 from tcri_lightning.runs import BoardLogger, load, predict
 from tcri_lightning.runs.adapting import Wishes
 from tcri_lightning.runs.assessing import assess

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.algorithms.adapted import Adaptation, Adapted
-from tcri_lightning.algorithms.network import apply_in_batches, evaluating
 from tcri_lightning.core.coverage import spreads
 from tcri_lightning.core.results import Calibration
 from tcri_lightning.core.spec import code_inputs, sample_rows
@@ -21,6 +19,8 @@ from tcri_lightning.data.inputs import Request, inputs_of
 from tcri_lightning.data.site_labels import Labels, find_labels, given_labels, target_columns
 from tcri_lightning.errors import listing, require
 from tcri_lightning.files import replacing
+from tcri_lightning.models.adapted import Adaptation, Adapted
+from tcri_lightning.models.network import apply_in_batches, evaluating
 from tcri_lightning.runs.checkpoints import write_checkpoint
 from tcri_lightning.runs.checksums import row_checksums
 from tcri_lightning.runs.folder import RunFolder, locked

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.algorithms import Algorithm, profiling
-from tcri_lightning.algorithms.network import apply_in_batches
 from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.data.inputs import NewData, Request, inputs_of
 from tcri_lightning.errors import listing, require
 from tcri_lightning.files import write_json
+from tcri_lightning.models.network import apply_in_batches
 from tcri_lightning.runs.guarding import Guard, units_text
 from tcri_lightning.shift.features import coordinates
 from tcri_lightning.shift.profile import Profile

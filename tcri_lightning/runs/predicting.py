@@ -12,11 +12,11 @@ from lightning.pytorch import Trainer
 from pyarrow import parquet
 
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.algorithms.network import evaluating
 from tcri_lightning.data.inputs import Request, Source, inputs_of
 from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import listing, require
 from tcri_lightning.files import replacing, spreadsheet_text
+from tcri_lightning.models.network import evaluating
 from tcri_lightning.runs.guarding import FAR, Guard
 
 OUTPUTS = (".csv", ".tsv", ".parquet")

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.algorithms import TCRI, Algorithm
-from tcri_lightning.algorithms.network import Network, apply_in_batches
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.scores import score
 from tcri_lightning.core.spec import FORMAT, Serving, Split
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.files import replacing, write_json
+from tcri_lightning.models.network import Network, apply_in_batches
 from tcri_lightning.runs.baseline import baseline
 from tcri_lightning.runs.folder import RunFolder
 from tcri_lightning.runs.resampling import deviations

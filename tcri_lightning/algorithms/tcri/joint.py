@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tcri_lightning.algorithms.network import Network, apply_in_batches
 from tcri_lightning.algorithms.tcri.schedule import Schedule
 from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.models.network import Network, apply_in_batches
 from tcri_lightning.shift.evidence import fits_a_chain
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tcri_lightning.algorithms.base import Algorithm, Envs
-from tcri_lightning.algorithms.network import Network, Trunk, evaluating
 from tcri_lightning.algorithms.tcri import recipe as recipes
 from tcri_lightning.algorithms.tcri.dependence import dependence
 from tcri_lightning.algorithms.tcri.heads import EnvHeads, VoteTable
@@ -27,6 +26,7 @@ from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Verdict
 from tcri_lightning.core.spec import Serving, Spec
 from tcri_lightning.errors import listing, require
+from tcri_lightning.models.network import Network, Trunk, evaluating
 from tcri_lightning.shift.adapter import SHIFTING
 from tcri_lightning.shift.adapting import Signal
 from tcri_lightning.shift.relearning import Overlap, Trace, find_trace

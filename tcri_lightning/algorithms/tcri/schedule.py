@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms.base import Envs
-from tcri_lightning.algorithms.network import Network
 from tcri_lightning.core.outputs import Outputs
+from tcri_lightning.models.network import Network
 from tcri_lightning.shift.evidence import weigh
 
 if TYPE_CHECKING:

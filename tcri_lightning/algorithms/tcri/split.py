@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tcri_lightning.algorithms.network import Front, Network
 from tcri_lightning.algorithms.tcri.schedule import Schedule, usual_rows
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.spec import code_inputs
+from tcri_lightning.models.network import Front, Network
 from tcri_lightning.shift.codes import with_codes_read
 from tcri_lightning.shift.relearning import Overlap, find_overlap
 from tcri_lightning.shift.search import GUARD, MAX_MIXED_INPUTS, Finding, find_shift, members

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms.base import Envs
-from tcri_lightning.algorithms.network import Network, apply_in_batches
 from tcri_lightning.algorithms.tcri.heads import Votes, VoteTable
 from tcri_lightning.algorithms.tcri.schedule import Schedule
+from tcri_lightning.models.network import Network, apply_in_batches
 
 STAGE_STEPS = 50
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tcri_lightning.algorithms.network import apply_in_batches
 from tcri_lightning.core import sites
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Figure, Verdict
 from tcri_lightning.errors import listing
 from tcri_lightning.functional import Gap
+from tcri_lightning.models.network import apply_in_batches
 from tcri_lightning.shift.evidence import weigh
 from tcri_lightning.shift.separation import SEPARATED, measure_separation
 from tcri_lightning.training.selection import Snapshot

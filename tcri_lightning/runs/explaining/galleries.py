@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tcri_lightning.algorithms.network import apply_in_batches
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.core.tasks.imbalance import spelling
 from tcri_lightning.errors import require, unknown
 from tcri_lightning.functional import residuals, target_design
+from tcri_lightning.models.network import apply_in_batches
 from tcri_lightning.runs.explaining.pools import Pool
 
 MAX_GROUPS = 10

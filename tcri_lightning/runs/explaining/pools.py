@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.algorithms.network import apply_in_batches
 from tcri_lightning.core.spec import Spec, Split
 from tcri_lightning.data.inputs import NewData
 from tcri_lightning.data.inputs.images import ImageFileInputs
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.data.site_labels import Labels
+from tcri_lightning.models.network import apply_in_batches
 
 Read = Callable[[Tensor], Tensor]
 

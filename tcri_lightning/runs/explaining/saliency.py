@@ -15,9 +15,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from tcri_lightning.algorithms.network import apply_in_batches
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.errors import import_extra
+from tcri_lightning.models.network import apply_in_batches
 from tcri_lightning.runs.explaining.galleries import Gallery, evidence
 from tcri_lightning.runs.explaining.thumbnails import has_bands_last
 

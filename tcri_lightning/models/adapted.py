@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tcri_lightning.algorithms.network import Network
 from tcri_lightning.core.results import Calibration
+from tcri_lightning.models.network import Network
 from tcri_lightning.shift.adapter import Adapter
 
 

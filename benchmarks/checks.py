@@ -79,7 +79,7 @@ def faults(values: pd.Series, coded: bool) -> Iterator[tuple[str, pd.Series]]:
 def refused(model: Algorithm, rows: pd.DataFrame) -> list[str]:
     """The columns for whose units `predict` would refuse a file."""
     new = inputs_of(model.spec).read(Request(rows, (), Format(), allow_unseen=True))
-    return list(Guard(model, new).other_units)
+    return list(Guard(model.fitted(), new).other_units)
 
 
 def honest_files(

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from tcri_lightning.core.outliers import outside, usual_range
 from tcri_lightning.core.tasks import kind_of, task_of
 from tcri_lightning.data.datasets import read_rows
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.errors import listing, require
-from tcri_lightning.functional.outliers import outside, usual_range
 
 MAX_SCREENED = 5_000
 

@@ -3,8 +3,9 @@
 Names load on first use, because importing Lightning takes seconds and `tcri --help` needs none.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tcri_lightning.lazy import lazy_names
 
 if TYPE_CHECKING:
     from tcri_lightning import functional as functional
@@ -36,20 +37,11 @@ _NAMES = {
     "datamodules": "CausalChain ColoredMNIST FromDatasets ImageFolders LinearUnitTest "
     "MultiEnvDataModule RotatedMNIST Rows Shortcuts Spawrious Table WILDS",
     "errors": "UserError",
+    "functional": "functional",
     "runs": "Board BoardLogger SaveRun export load predict",
     "shift.loss": "TCRILoss",
 }
-_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
-
-__all__ = [*_HOMES, "functional"]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "functional":
-        return importlib.import_module(f"{__name__}.functional")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__, __getattr__ = lazy_names(__name__, _NAMES)
 
 
 def __dir__() -> list[str]:

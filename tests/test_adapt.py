@@ -1,5 +1,7 @@
 """Adapting to a new site: the mathematics on made-up readings, then whole runs."""
 
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -11,7 +13,9 @@ import tcri_lightning
 from tcri_lightning import UserError, adapt
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import task_like
+from tcri_lightning.models.fitted import Fitted
 from tcri_lightning.runs import adapting
+from tcri_lightning.runs.checkpoints import read_checkpoint
 from tcri_lightning.shift.adapting import Home, Signal, Site, describe_home, find_steps
 from tcri_lightning.shift.relearning import find_overlap, find_trace
 
@@ -186,6 +190,7 @@ def test_an_adapted_run_predicts_tests_and_exports(run, tcri):
     assert label in tcri("predict", "--run", "local", "--input", "site.csv", "--output", "p.csv")
     predicted = pd.read_csv("p.csv")["prediction"]
     assert (predicted - rows["level"][:300]).std() < 4.5
+    assert Fitted.restore(read_checkpoint(Path("local/model.ckpt"))) is not None
     tcri("export", "--run", "local", "--output", "m.onnx")
     about = read_json("m.json")
     inputs = {"inputs": rows[about["columns"]][:300].to_numpy("float32")}

@@ -90,7 +90,7 @@ def train_one(**options):
     assert model.verdict.summary
     errors = (
         model.calibration.spreads[0]["quantiles"],
-        model.novelty_of(torch.ones(1, *model.spec["input_shape"])),
+        model.fitted().novelty_of(torch.ones(1, *model.spec["input_shape"])),
     )
     scores = model.scores["val"]["mse"]["envs"]
     return model.double().state_dict(), scores, model.selection.step, errors

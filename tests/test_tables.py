@@ -8,7 +8,10 @@ from helpers import fit, method, patients
 from tcri_lightning.datamodules import table
 
 from tcri_lightning import Table, predict
-from tcri_lightning.data.tables import delimited
+from tcri_lightning.data.tables import cells
+from tcri_lightning.data.tables import lines as checked_lines
+from tcri_lightning.data.tables.reading import read_sheet
+from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import UserError
 
 
@@ -104,10 +107,25 @@ def assert_same(data, clean=None):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("chunk", [delimited.CHUNK_CELLS, 1])
-def test_a_saved_form_gives_the_clean_rows(form, chunk, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_CELLS", chunk)
+@pytest.mark.parametrize("block", [checked_lines.BLOCK_CELLS, 1])
+def test_a_saved_form_gives_the_clean_rows(form, block, monkeypatch):
+    monkeypatch.setattr(checked_lines, "BLOCK_CELLS", block)
     assert_same(read(write(FORMS[form])))
+
+
+def test_a_column_may_change_its_look_far_down_a_file():
+    pairs = [("007", "x7"), ("True", "1"), ("1", "TRUE"), ("", "a"), ("", "True"), ("1.5", " ? ")]
+    pairs += [("12", '"1,5"'), ("950", "1.950"), ("1", "2.5"), ("NA", "3"), ("1", "9" * 25)]
+    header = ",".join(f"c{at}" for at in range(len(pairs)))
+    rows = [",".join(pair[row >= 590] for pair in pairs) for row in range(600)]
+    # pandas infers types in chunks of a million cells.
+    filler = "".join(f",f{at}" for at in range(2100))
+    wide = "\n".join([header + filler, *(row + ",0" * 2100 for row in rows)])
+    found = read_sheet(write(wide), ["c0"], Format())
+    wanted = read_sheet(write("\n".join([header, *rows])), ["c0"], Format())
+    assert found.doubts == wanted.doubts
+    for name, column in wanted.columns.items():
+        pd.testing.assert_series_equal(*map(cells.categories, (found[name], column)), obj=name)
 
 
 @pytest.mark.parametrize("form", [f for f in FORMS if not f.startswith(("totals", "blank"))])

@@ -9,8 +9,8 @@ from helpers import fit, method, patients, read_json, table_options
 from test_tables import assert_same, read, saved, write
 
 from tcri_lightning import ERM, TCRI, FromDatasets, Table, export, predict
+from tcri_lightning.core.outliers import isolated, outside, usual_range
 from tcri_lightning.errors import UserError
-from tcri_lightning.functional.outliers import isolated, outside, usual_range
 
 
 def trial(rows=1500, seed=0):

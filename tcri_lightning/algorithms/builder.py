@@ -16,12 +16,13 @@ from tcri_lightning.backbones import CUSTOM, Backbone, default_backbone, find_ba
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.migrations import migrate
 from tcri_lightning.core.results import Scores
-from tcri_lightning.core.spec import FORMAT, EnvData, Serving, Spec, Split, code_inputs
+from tcri_lightning.core.spec import FORMAT, EnvData, Serving, Spec, Split
 from tcri_lightning.core.tasks import Task, task_of
 from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, check_options
 from tcri_lightning.errors import require
 from tcri_lightning.models.adapted import Adaptation, Adapted
-from tcri_lightning.models.network import Front, Network, feature_width
+from tcri_lightning.models.blueprint import Blueprint
+from tcri_lightning.models.network import Network
 from tcri_lightning.seeds import derive, run_seed
 from tcri_lightning.shift.adapting import Home
 from tcri_lightning.training import internals
@@ -182,7 +183,12 @@ class Builder(LightningModule):
         self.task.balance(self.class_weight, self.threshold)
         self._foreign = saved.get("foreign", False)
         self.family = self.family_for(spec, saved.get("backbone"))
-        self.sample, self._width = sample, saved.get("feature_width")
+        scaled, width = (
+            self.standardize is not False and not self._foreign,
+            saved.get("feature_width"),
+        )
+        self._blueprint = Blueprint(spec, self.family, self.task.outputs, scaled, width)
+        self.sample = sample
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive(self.seed, "weights"))
             self.network = self.new_network(self.given_backbone)
@@ -205,27 +211,12 @@ class Builder(LightningModule):
 
     def new_network(self, backbone: nn.Module | None = None) -> Network:
         """A predictor on this backbone, or on a fresh one."""
-        shape, sample, family = self.spec["input_shape"], self.sample, self.family
         if backbone is None:
             backbone = copy.deepcopy(self.given_backbone)
-        if backbone is None:
-            backbone = family.build(shape, self.task.outputs, download=sample is not None)
-        # Token numbers are no quantities, except to a network of ours that would read them as such.
-        tokens = self.spec["inputs"].get("integers") and not family.dense
-        front: nn.Module = nn.Identity()
-        wanted = family.standardizes and self.standardize is not False and not self._foreign
-        if wanted and len(shape) == 1 and not tokens:
-            front = Front(shape[0])
-            if sample is not None:
-                front.fit(sample.x, family.linear, code_inputs(self.spec))
-        if sample is not None and len(shape) == 1:
-            family.meet(backbone, front(sample.x))
-        if self._width is None:
-            dtype = torch.long if tokens else torch.get_default_dtype()
-            example = sample.x[0] if sample and not shape else torch.zeros(2, *shape, dtype=dtype)
-            self._width = feature_width(backbone, example)
-        self.feature_width = self._width
-        return Network(front, backbone, family.head(self._width, self.task.outputs))
+        network = self._blueprint.network(backbone, self.sample)
+        assert self._blueprint.width is not None
+        self.feature_width = self._blueprint.width
+        return network
 
     def setup(self, stage: str) -> None:
         require(
@@ -261,7 +252,7 @@ class Builder(LightningModule):
             "arguments": dict(self.hparams),
             "backbone": self.backbone_name,
             "foreign": self._foreign,
-            "feature_width": self._width,
+            "feature_width": self._blueprint.width,
             "members": self.members and self.members.plain(),
             "seed": self.seed,
             "spec": self.spec,

@@ -19,6 +19,7 @@ from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Calibration, Expected, Scores, Selection, Tested
 from tcri_lightning.core.spec import Spec, Split
 from tcri_lightning.errors import require
+from tcri_lightning.models.fitted import Fitted
 from tcri_lightning.models.network import Network, evaluating
 from tcri_lightning.training import internals, loaders
 from tcri_lightning.training.selection import Snapshot, judge, keep_better, weights_of
@@ -78,14 +79,26 @@ class Chooser(Placer):
         """The scores to expect at a new site. They do not describe an adapted model."""
         return self.calibration.expected if self.calibration and not self.adapted else None
 
+    def fitted(self) -> Fitted:
+        """What predicting needs of this model. It shares the model's networks."""
+        self._require_built()
+        return Fitted(
+            self,
+            self.predict_step,
+            self.network,
+            self.spec,
+            self.task,
+            self.frozen,
+            self.profile,
+            self.adapted,
+            self.novelty,
+            self.calibration,
+            self.outcome.get("verdict", {}).get("dropped", []),
+        )
+
     def coverage(self, level: float) -> Coverage:
-        """Intervals or sets: from an adapted site's labels if they suffice, or else training's."""
-        if self.adapted and self.adapted.calibration:
-            own = Coverage(self.task, self.adapted.calibration, level)
-            if own.vouched or not self.calibration:
-                return own
-        changed = bool(self.adaptation and self.adaptation.used)
-        return Coverage(self.task, self.calibration, level, changed)
+        """Intervals or sets that are meant to hold this share of a new site's targets."""
+        return self.fitted().coverage(level)
 
     def restore_outcome(self, outcome: Mapping[str, Any]) -> None:
         """Take over an earlier `outcome`."""

@@ -44,10 +44,6 @@ class Placer(Predictor):
         standardized: Tensor = self.network.front(x.to(self.device))
         return standardized.cpu()
 
-    def novelty_of(self, x: Tensor) -> Tensor | None:
-        """Each row's distance from the training rows, where 1 is usual, on the CPU."""
-        return self.novelty.of(self._standardized(x)) if self.novelty else None
-
     def build(
         self, spec: Spec, sample: EnvBatch | None = None, saved: Mapping[str, Any] | None = None
     ) -> None:

@@ -13,9 +13,8 @@ from tcri_lightning.core.scores import score
 from tcri_lightning.core.spec import Split
 from tcri_lightning.errors import require
 from tcri_lightning.functional.precision import widen
-from tcri_lightning.models.adapted import Features, Whole
-from tcri_lightning.models.network import Front, Network
-from tcri_lightning.shift.adapter import FEATURES, INPUTS
+from tcri_lightning.models.adapted import Whole, own_readers
+from tcri_lightning.models.network import Network
 from tcri_lightning.shift.adapting import Signal
 from tcri_lightning.training import loaders
 
@@ -32,10 +31,7 @@ class Predictor(Builder):
 
     def readers(self) -> dict[str, nn.Module]:
         """What an adapter may read of the inputs, beside the stable outputs."""
-        found: dict[str, nn.Module] = {FEATURES: Features(self.network)}
-        if isinstance(self.network.front, Front):
-            found[INPUTS] = self.network.front
-        return found
+        return own_readers(self.network)
 
     def shifting_signal(self) -> Signal | None:
         """What the predictor leaves out because it shifts. `readers` then has a reader of it."""

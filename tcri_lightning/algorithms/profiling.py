@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tcri_lightning.algorithms.lines import fit_lines
 from tcri_lightning.core.sites import by_site
-from tcri_lightning.core.spec import EnvData, Spec, Split
+from tcri_lightning.core.spec import EnvData, Spec, Split, reads_features
 from tcri_lightning.models.network import apply_in_batches
 from tcri_lightning.shift.features import FAR, coordinates, fit_axes
 from tcri_lightning.shift.profile import fit_profile
@@ -30,11 +30,6 @@ def has_columns(spec: Spec) -> bool:
         return bool(inputs.get("kind") == "table")
     few = len(shape) == 1 and (bool(spec["columns"]) or shape[0] <= MAX_UNNAMED)
     return few and not inputs.get("integers")
-
-
-def reads_features(spec: Spec) -> bool:
-    """Whether the inputs are features already, so that no network need make any."""
-    return len(spec["input_shape"]) == 1 and not spec["inputs"].get("integers")
 
 
 def before_training(data: EnvData) -> dict[str, Any]:

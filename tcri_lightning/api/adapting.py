@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.api.config.identity import flatten, read_config
+from tcri_lightning.api.config.identity import flatten
 from tcri_lightning.data.inputs import Request
 from tcri_lightning.runs.adapting import Wishes, adapt_model, require_empty, save_adapted
 from tcri_lightning.runs.folder import RunFolder
@@ -20,7 +20,7 @@ def run_adaptation(
     folder = RunFolder(output) if output else None
     if folder:
         require_empty(folder)
-    target = dict(flatten(read_config(origin))).get("data.target", []) if origin else []
+    target = dict(flatten(origin.read_config())).get("data.target", []) if origin else []
     names = list(map(str, target if isinstance(target, list) else [target]))
     adapted, notes = adapt_model(model, request, wishes._replace(trained_on=names))
     if folder:

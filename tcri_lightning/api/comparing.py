@@ -24,8 +24,9 @@ from tcri_lightning.experiments.summary import summarize
 from tcri_lightning.experiments.trials import Metric
 from tcri_lightning.files import write_json
 from tcri_lightning.runs.baseline import constant_scores
-from tcri_lightning.runs.checkpoints import load, read_checkpoint, write_checkpoint
+from tcri_lightning.runs.checkpoints import read_checkpoint, write_checkpoint
 from tcri_lightning.runs.folder import RunFolder, read_record
+from tcri_lightning.runs.loading import load
 from tcri_lightning.runs.records import RECORD, ROWS, reported_split
 
 MAX_SHOWN = 20

@@ -11,7 +11,7 @@ import torch
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.api.calls import Run
-from tcri_lightning.api.config.identity import Config, flatten, read_config
+from tcri_lightning.api.config.identity import Config, flatten
 from tcri_lightning.api.config.lightning_cli import IN_MEMORY, TcriCLI
 from tcri_lightning.api.config.stored import vouched
 from tcri_lightning.data.inputs import Request, Source
@@ -95,7 +95,9 @@ def explain(
         model = run
     else:
         model, folder = load(run), Path(run).expanduser()
-    stored = read_config(RunFolder(folder.parent if folder.is_file() else folder)) if folder else {}
+    stored = (
+        RunFolder(folder.parent if folder.is_file() else folder).read_config() if folder else {}
+    )
     met = internals.datamodule(trainer) if (trainer := internals.attached(model)) else None
     target = dict(flatten(stored)).get("data.target") or getattr(met, "target", "target")
     rows: Request | MultiEnvDataModule

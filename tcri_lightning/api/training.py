@@ -64,7 +64,7 @@ def _adopt_migrated(job: Job, folder: RunFolder | None) -> None:
     if path := next(filter(Path.exists, paths), None):
         saved = read_checkpoint(path)["tcri"]
         same = not identity.differences(
-            *(_data_options(c) for c in (identity.read_config(RunFolder(path.parent)), job.config))
+            *(_data_options(c) for c in (RunFolder(path.parent).read_config(), job.config))
         )
         if saved["spec"].get("migrated") and same:
             job.data.use_spec(saved["spec"], saved["frozen"])
@@ -142,7 +142,7 @@ def _check_folder(job: Job, folder: RunFolder) -> None:
         return
     checkpoint = read_checkpoint(saved)
     require(not checkpoint["tcri"].get("adapted"), f"{folder.path} holds an adapted run. {remedy}")
-    was, now = map(identity.identity, (identity.read_config(folder), job.config))
+    was, now = map(identity.identity, (folder.read_config(), job.config))
     if checkpoint["tcri"]["spec"].get("migrated"):
         now = identity.as_format_1(now)
     changes = identity.differences(was, now)

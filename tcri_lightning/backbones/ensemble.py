@@ -174,7 +174,7 @@ class Ensemble(nn.Module):
         return hidden, lines.unflatten(1, each).transpose(0, 1)
 
     def _activate(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.relu()
+        hidden = hidden.relu_()
         return torch.dropout(hidden, self.dropout, self.training) if self.dropout else hidden
 
     def pool(self, hidden: Tensor, lines: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The `tcri` command. Only the chosen command's module is imported, so help is instant."""
 
+import gc
 import importlib
 import io
 import itertools
@@ -7,6 +8,7 @@ import re
 import signal
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from tcri_lightning.errors import UserError, unknown
 
@@ -56,6 +58,17 @@ def _may_name_code(arguments: list[str]) -> bool:
     )
 
 
+def _command(name: str, own_process: bool) -> ModuleType:
+    """Import a command. Searching torch's objects for garbage would add a third to that time."""
+    if not own_process:
+        return importlib.import_module(f"{__name__}.{name}")
+    gc.disable()
+    module = importlib.import_module(f"{__name__}.{name}")
+    gc.freeze()
+    gc.enable()
+    return module
+
+
 def main(argv: list[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a mistake in the user's input."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -75,7 +88,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        status: int | None = importlib.import_module(f"{__name__}.{command}").main(arguments)
+        status: int | None = _command(command, own_process=argv is None).main(arguments)
     except UserError as error:
         # A loader's worker sends its traceback along, with the message last.
         print(f"tcri: error: {str(error).split('UserError: ')[-1].strip()}", file=sys.stderr)

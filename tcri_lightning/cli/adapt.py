@@ -4,10 +4,9 @@ from pathlib import Path
 
 from tcri_lightning.api.adapting import run_adaptation
 from tcri_lightning.api.config.parser import Parser
-from tcri_lightning.cli.predict import FILE_OPTIONS, add_allow_units, reading_options
+from tcri_lightning.cli.rows import FILE_OPTIONS, add_allow_units
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.data.inputs import Request
-from tcri_lightning.data.tables.sheet import Format
 from tcri_lightning.errors import listing, require
 from tcri_lightning.runs.adapting import Wishes
 
@@ -40,13 +39,10 @@ def main(arguments: list[str]) -> None:
     run = Trained("adapt", arguments, add_options, FILE_OPTIONS, reads_data=False)
     options = run.cli.config
     require(options["input"] and options["output"], "adapt needs --input and --output.")
-    changed = reading_options("adapt", run)
-    allow_unseen, image_root = changed.pop("allow_unseen", False), changed.pop("image_root")
+    changed = run.reading_options("adapt")
     unused = [word for word in arguments if word.startswith("--trainer")]
     require(not unused, f"adapt reads --input and has no Trainer, so {listing(unused)} is unused.")
-    request = Request(
-        Path(options["input"]).expanduser(), (), Format(**changed), allow_unseen, image_root
-    )
+    request = Request.of(Path(options["input"]).expanduser(), **changed)
     wishes = Wishes(
         options["prevalence"],
         options["target"],

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tcri_lightning.api.checking import check
 from tcri_lightning.api.config.parser import Parser
-from tcri_lightning.cli.predict import FILE_OPTIONS, add_input, reading_options
+from tcri_lightning.cli.rows import FILE_OPTIONS, add_input
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.errors import require
 
@@ -21,7 +21,7 @@ def add_options(parser: Parser) -> None:
 def main(arguments: list[str]) -> int:
     """Print the findings, and return 3 if there are any."""
     run = Trained("check", arguments, add_options, forget=FILE_OPTIONS, reads_data=False)
-    options, reading = run.cli.config, reading_options("check", run)
+    options, reading = run.cli.config, run.reading_options("check")
     require(options["input"], "check needs --input.")
     reading.pop("allow_unseen", None)
     found = check(run.model, Path(options["input"]).expanduser(), options["output"], **reading)

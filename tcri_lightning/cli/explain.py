@@ -7,7 +7,7 @@ from tcri_lightning.api.calls import Run
 from tcri_lightning.api.config.lightning_cli import IN_MEMORY
 from tcri_lightning.api.config.parser import Parser
 from tcri_lightning.api.explaining import explain
-from tcri_lightning.cli.predict import FILE_OPTIONS, add_input, reading_options
+from tcri_lightning.cli.rows import FILE_OPTIONS, add_input
 from tcri_lightning.cli.trained import Trained
 from tcri_lightning.errors import require
 
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> None:
     options, reading = run.cli.config, {}
     source: Any = run.cli.datamodule
     if options["input"]:
-        source, reading = Path(options["input"]).expanduser(), reading_options("explain", run)
+        source, reading = Path(options["input"]).expanduser(), run.reading_options("explain")
     require(
         source and str(getattr(source, "path", "")) != IN_MEMORY,
         f"{run.folder.path} does not say where its data are. Give --input, or name the --data.",

@@ -8,6 +8,7 @@ import argparse
 import importlib
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.api.config.identity import (
@@ -15,7 +16,6 @@ from tcri_lightning.api.config.identity import (
     check_model,
     flatten,
     model_options,
-    read_config,
 )
 from tcri_lightning.api.config.lightning_cli import TcriCLI
 from tcri_lightning.api.config.parser import Parser
@@ -23,7 +23,8 @@ from tcri_lightning.api.config.stored import class_of, vouched
 from tcri_lightning.api.methods import split_model_options
 from tcri_lightning.backbones import import_backbone, is_import_path
 from tcri_lightning.cli import COMMANDS
-from tcri_lightning.errors import UserError, require
+from tcri_lightning.cli.rows import FILE_OPTIONS, add_run
+from tcri_lightning.errors import UserError, listing, require
 from tcri_lightning.runs import load
 from tcri_lightning.runs.checkpoints import read_checkpoint
 from tcri_lightning.runs.folder import RunFolder
@@ -55,10 +56,7 @@ class Trained:
         reads_data: bool = True,
     ) -> None:
         def add_all(parser: Parser) -> None:
-            parser.add_argument("--run", type=str | None, help="The run folder.")
-            parser.add_argument(
-                "--ckpt_path", type=str | None, help="A checkpoint, in place of its model.ckpt."
-            )
+            add_run(parser)
             add_options(parser)
 
         early = argparse.ArgumentParser(f"tcri {command}", add_help=False, allow_abbrev=False)
@@ -67,7 +65,7 @@ class Trained:
         early.add_argument("--config", "-c")
         given = early.parse_known_args(arguments)[0]
         self.folder = RunFolder(given.run or Path(given.ckpt_path or ".").parent)
-        stored = read_config(self.folder) if given.run or given.ckpt_path else {}
+        stored = self.folder.read_config() if given.run or given.ckpt_path else {}
         saved = vouched(stored, given.data, forget)
         if (
             reads_data
@@ -104,6 +102,17 @@ class Trained:
             if stored and name.startswith(("data", "seed")) and value != before.get(name)
         }
         require("seed_everything" not in self.changed, "A trained run keeps its own seed.")
+
+    def reading_options(self, command: str) -> dict[str, Any]:
+        """How the command line says that `--input` is to be read."""
+        changed = {name.removeprefix("data."): value for name, value in self.changed.items()}
+        unused = changed.keys() - {*FILE_OPTIONS, "image_root"}
+        require(
+            not unused, f"{command} reads --input, so the data option {listing(unused)} is unused."
+        )
+        # The run's own image root still holds for a manifest, unless another is named.
+        changed.setdefault("image_root", getattr(self.cli.datamodule, "image_root", None))
+        return changed
 
 
 def _take_model_options(arguments: list[str]) -> tuple[list[str], Config]:

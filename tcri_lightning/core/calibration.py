@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from tcri_lightning.core.outputs import Outputs
@@ -88,5 +88,5 @@ def fit_temperature(views: Sequence[Outputs]) -> float:
     limit = math.copysign(MAX_LOG_TEMPERATURE, slope(0.0))
     for end in (limit / 10, limit):
         if slope(end) * limit <= 0:
-            return math.exp(optimize.brentq(slope, 0, end, xtol=1e-8))
+            return math.exp(scipy.optimize.brentq(slope, 0, end, xtol=1e-8))
     return math.exp(limit)

@@ -5,10 +5,10 @@ distance of their rows from the training rows, and the quantiles that a `Calibra
 """
 
 import math
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from scipy import stats
 from torch import Tensor
 
 from tcri_lightning.core.calibration import allowance, site_weights
@@ -143,8 +143,8 @@ class Coverage:
             self._widening = self._allowance
         elif calibration.held_out == "rows":
             # A set has no width, so it aims at what a widened interval holds of normal errors.
-            reach = stats.halfnorm.ppf(level) * self._allowance
-            self._aim = float(stats.halfnorm.cdf(reach))
+            reach = NormalDist().inv_cdf((1 + level) / 2) * self._allowance
+            self._aim = math.erf(reach / math.sqrt(2))
 
     @property
     def vouched(self) -> bool:

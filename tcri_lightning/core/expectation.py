@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy import special, stats
+import scipy
 from torch import Tensor
 
 from tcri_lightning.core.calibration import allowance
@@ -23,10 +23,10 @@ def _next_value(both: Array, worse: float) -> Array:
         worse: How much further the interval reaches on its worse side.
     """
     values, count, end = both[0], both.shape[1], (1 + LEVEL) / 2
-    half = stats.t.ppf(end, count - 1) * values.std(ddof=1) * math.sqrt(1 + 1 / count)
+    half = scipy.stats.t.ppf(end, count - 1) * values.std(ddof=1) * math.sqrt(1 + 1 / count)
     # The held-out sites share their training rows, so what being new cost them varies too little.
     # A truly new site may pay none of it, or twice as much.
-    half = math.hypot(half, stats.norm.ppf(end) * max(0, values.mean() - both[1].mean()))
+    half = math.hypot(half, scipy.stats.norm.ppf(end) * max(0, values.mean() - both[1].mean()))
     return np.asarray(values.mean() + np.array([-half, worse / 2, half + worse]))
 
 
@@ -36,7 +36,9 @@ def _range(task: Task, metric: str, values: Array, rows: Array, worse: float) ->
     errors = 1 - values if higher else values
     if task.is_share(metric):
         # Half a row keeps a faultless site finite, and is taken out again.
-        ends = special.expit(_next_value(special.logit((errors * rows + 0.5) / (rows + 1)), worse))
+        ends = scipy.special.expit(
+            _next_value(scipy.special.logit((errors * rows + 0.5) / (rows + 1)), worse)
+        )
         ends = ((ends * (np.median(rows) + 1) - 0.5) / np.median(rows)).clip(0, 1)
     else:
         floor = max(errors.max() * 1e-6, np.finfo(float).tiny)

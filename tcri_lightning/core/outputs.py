@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.core import sites
+from tcri_lightning.core.outliers import usual_rows
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.functional import Gap, residuals, target_design
-from tcri_lightning.functional.outliers import usual_rows
 
 
 class Outputs(NamedTuple):

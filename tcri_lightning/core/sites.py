@@ -4,8 +4,8 @@ Each site's sum is set against the squares of its own clusters' sums. That allow
 belong together, for small sites, and for noise that is heavy-tailed or uneven.
 """
 
+import scipy
 import torch
-from scipy.special import chdtri
 from torch import Tensor
 
 FALSE_ALARMS = 1e-3
@@ -42,7 +42,7 @@ def heterogeneity(sums: Tensor, sizes: Tensor, noise: Tensor, dim: int = 0) -> T
 def limit(freedom: Tensor | int, tests: Tensor | int = 1) -> Tensor:
     """What the largest of some chi-squared statistics exceeds at the rate `FALSE_ALARMS`."""
     degrees, count = (torch.as_tensor(value).clamp_min(1).numpy() for value in (freedom, tests))
-    return torch.as_tensor(chdtri(degrees, FALSE_ALARMS / count))
+    return torch.as_tensor(scipy.special.chdtri(degrees, FALSE_ALARMS / count))
 
 
 def differences(values: Tensor, env: Tensor, cluster: Tensor | None, tests: int = 1) -> Tensor:

@@ -91,6 +91,11 @@ class Spec(TargetSpec):
     """Identifies the rows of the training environments."""
 
 
+def reads_features(spec: Spec) -> bool:
+    """Whether the inputs are features already, so that no network need make any."""
+    return len(spec["input_shape"]) == 1 and not spec["inputs"].get("integers")
+
+
 def code_inputs(spec: Spec) -> list[int]:
     """The positions of the inputs that are a category's code."""
     return [int(at) for at in spec.get("embedded", {})]

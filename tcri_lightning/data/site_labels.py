@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from tcri_lightning.core.outliers import isolated
 from tcri_lightning.core.spec import Spec
 from tcri_lightning.core.tasks import task_of
 from tcri_lightning.core.tasks.imbalance import spelling
@@ -20,7 +21,6 @@ from tcri_lightning.data.tables.labelled import read_labelled
 from tcri_lightning.data.tables.reading import read_sheet
 from tcri_lightning.data.tables.sheet import Format, Sheet, fold
 from tcri_lightning.errors import listing, require
-from tcri_lightning.functional.outliers import isolated
 
 
 class Labels(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tcri_lightning.core.outliers import isolated, outside, usual_range
 from tcri_lightning.core.spec import Split
 from tcri_lightning.core.tasks import Task, kind_of
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.errors import listing, require
-from tcri_lightning.functional.outliers import isolated, outside, usual_range
 
 
 def _columns(y: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from tcri_lightning.core.results import Calibration
-from tcri_lightning.models.network import Network
-from tcri_lightning.shift.adapter import Adapter
+from tcri_lightning.models.network import Front, Network
+from tcri_lightning.shift.adapter import FEATURES, INPUTS, Adapter
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,14 @@ class Features(nn.Module):
 
     def forward(self, x: Any) -> Tensor:
         return self.network.features(x)
+
+
+def own_readers(network: Network) -> dict[str, nn.Module]:
+    """What an adapter may read of the inputs through any network, beside its outputs."""
+    found: dict[str, nn.Module] = {FEATURES: Features(network)}
+    if isinstance(network.front, Front):
+        found[INPUTS] = network.front
+    return found
 
 
 class Whole(nn.Module):

@@ -55,7 +55,7 @@ def adapt_model(model: Algorithm, request: Request, wishes: Wishes) -> tuple[Alg
         f"prevalence applies to one class a row, and the task is {task.name}. Leave it out.",
     )
     new = inputs_of(model.spec).read(request)
-    guard = Guard(model, new)
+    guard = Guard(model.fitted(), new)
     guard.refuse_units(wishes.allow_units)
     labels = _labels(model, request, wishes)
     site, y, seen = read_site(model, new.batches, labels)
@@ -123,7 +123,7 @@ def read_site(
     Of a large site, a random sample is kept, with the labelled rows first. Their targets are also
     returned as batches carry them.
     """
-    prepare = inputs_of(model.spec).module(model.frozen).to(model.device)
+    prepare = inputs_of(model.spec).preparing(model.frozen, model.device)
     readers = {OUTPUTS: model.network} | model.readers()
     most = max(2000, sample_rows(model.spec)) if len(model.spec["input_shape"]) == 1 else MAX_ROWS
     generator = torch.Generator().manual_seed(derive(model.seed, "adapt"))
@@ -136,7 +136,7 @@ def read_site(
         if not len(rows):
             continue
         with evaluating(model):
-            x = prepare(batch[usable].to(model.device))
+            x = prepare(batch[usable])
             read = {name: apply_in_batches(model, x, reader) for name, reader in readers.items()}
         broken = rows[~torch.cat(list(read.values()), 1).isfinite().all(1)] + 1
         require(

@@ -83,7 +83,7 @@ def check_rows(model: Algorithm, request: Request) -> Check:
         "0.1.0, or was saved before its training ended. Train it again with tcri fit.",
     )
     new = inputs.read(request._replace(allow_unseen=True))
-    guard, independent = Guard(model, new), known.get("independent", 1.0)
+    guard, independent = Guard(model.fitted(), new), known.get("independent", 1.0)
     if new.cells and new.cells.groups:
         independent = new.cells.groups / len(new.cells.values)
     placed, pairs, rows = _pass(model, new)
@@ -103,7 +103,7 @@ def check_rows(model: Algorithm, request: Request) -> Check:
         findings.append({"kind": "disagreement", "message": said})
     if not (columns or findings):
         summary.append(f"Nothing sets these {rows:,} row(s) apart from the training sites.")
-    empty = int(guard.empty().sum())
+    empty = int(guard.empty.sum())
     if empty or far:
         summary.append(
             f"{empty:,} row(s) have no usable input, and {far:,} lie far outside the training data."
@@ -115,9 +115,9 @@ def check_rows(model: Algorithm, request: Request) -> Check:
 def _pass(model: Algorithm, new: NewData) -> tuple[Tensor | None, list[Tensor], int]:
     """The rows' coordinates and both predictors' outputs, where the model has them, and a count."""
     known, placed, pairs, rows = model.profile, [], [], 0
-    prepare = inputs_of(model.spec).module(model.frozen).to(model.device)
+    prepare = inputs_of(model.spec).preparing(model.frozen, model.device)
     for batch in new.batches:
-        x, rows = prepare(batch.to(model.device)), rows + len(batch)
+        x, rows = prepare(batch), rows + len(batch)
         if "features" in known:
             placed.append(coordinates(profiling.features_of(model, x), known["features"]["axes"]))
         if "disagreement" in known:
@@ -128,8 +128,8 @@ def _pass(model: Algorithm, new: NewData) -> tuple[Tensor | None, list[Tensor], 
 
 def predictions(model: Algorithm, cells: Tensor) -> Tensor:
     """Predictions for flat rows in the user's units."""
-    prepare = inputs_of(model.spec).module(model.frozen).to(model.device)
-    parts = (prepare(part.to(model.device)) for part in cells.split(4096))
+    prepare = inputs_of(model.spec).preparing(model.frozen, model.device)
+    parts = map(prepare, cells.split(4096))
     return torch.cat([apply_in_batches(model, x, model.predict_step) for x in parts])
 
 

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
+import yaml
 
-from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.core.migrations import check_format
 from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.errors import UserError
 from tcri_lightning.files import write_json
+
+if TYPE_CHECKING:
+    from tcri_lightning.algorithms import Algorithm
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -63,6 +66,15 @@ class RunFolder:
         self.results = self.path / "results.json"
         self.roles = self.path / "roles.json"
 
+    def read_config(self) -> dict[str, Any]:
+        """The run's saved configuration, or nothing if it has none."""
+        if not self.config.is_file():
+            return {}
+        try:
+            return dict(yaml.safe_load(self.config.read_bytes()))
+        except (yaml.YAMLError, TypeError, ValueError) as error:
+            raise UserError(f"{self.config} is not a run's configuration: {error}") from error
+
     def trained(self) -> Path:
         """The finished model's checkpoint."""
         if self.model.is_file():
@@ -75,7 +87,7 @@ class RunFolder:
         raise UserError(f"There is no trained model in {self.path}. {remedy}")
 
     def update_results(
-        self, model: Algorithm, by_split: dict[str, dict[str, Any]] | None = None, **more: Any
+        self, model: "Algorithm", by_split: dict[str, dict[str, Any]] | None = None, **more: Any
     ) -> None:
         """Add to `results.json`, which starts from what the model's training found.
 

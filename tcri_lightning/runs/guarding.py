@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.algorithms.profiling import reads_features
+from tcri_lightning.core.spec import reads_features
 from tcri_lightning.data.inputs import NewData
 from tcri_lightning.errors import listing, require
+from tcri_lightning.models.fitted import Fitted
 from tcri_lightning.shift.adapter import SHIFTING
 from tcri_lightning.shift.features import coordinates
 from tcri_lightning.shift.profile import Profile
@@ -44,7 +45,7 @@ class Guard:
         empty_rows: How many rows were left without a prediction.
     """
 
-    def __init__(self, model: Algorithm, new: NewData) -> None:
+    def __init__(self, model: Fitted, new: NewData) -> None:
         self.model, self.new, self.empty_rows = model, new, 0
         self.notes: list[str] = []
         self.other_units: dict[str, str] = {}
@@ -57,7 +58,6 @@ class Guard:
             new.cells.names,
             new.as_written(),
         )
-        far = profile.far(cells)
         for at, conversion in profile.conversions(cells).items():
             said = (
                 f"Column {names[at]!r} {units_text(cells[:, at], profile.median(at), conversion)}"
@@ -66,10 +66,11 @@ class Guard:
                 self.notes.append(f"{said} The model does not read it.")
             else:
                 self.other_units[names[at]] = said
-        for at in set(far.any(0).nonzero()[:, 0].tolist()) - set(self._ignored):
-            self._far[names[at]] = far[:, at].numpy() | self._far.get(names[at], False)
+        for at, far in profile.far(cells).items():
+            if at not in self._ignored:
+                self._far[names[at]] = far.numpy() | self._far.get(names[at], False)
         self._far = {name: self._far[name] for name in names if name in self._far}
-        blank = set(cells.isnan().all(0).nonzero()[:, 0].tolist()) - set(self._ignored)
+        blank = set(np.flatnonzero(np.isnan(cells.numpy()).all(0)).tolist()) - set(self._ignored)
         if lost := [names[at] for at in sorted(blank) if names[at] not in new.cells.unseen]:
             self.notes.append(f"No row has a value in {listing(lost)}.")
 
@@ -78,7 +79,7 @@ class Guard:
         cells, adapted = self.new.cells, self.model.adapted
         if not cells or (adapted and adapted.adapter and SHIFTING in adapted.adapter.reads):
             return []
-        dropped = getattr(getattr(self.model, "verdict", None), "dropped", [])
+        dropped = set(self.model.dropped)
         return [at for at, name in enumerate(cells.names) if name in dropped]
 
     def refuse_units(self, allowed: bool) -> None:
@@ -114,17 +115,18 @@ class Guard:
         if (marks := torch.cat(far)).any():
             self._far[WHOLE_INPUT] = marks.numpy()
 
+    @cached_property
     def empty(self) -> Any:
         """A mask of the rows that have no value in any column that the model reads."""
         if self.new.cells is None:
             return np.zeros(0, dtype=bool)
-        missing = self.new.cells.values.isnan()
+        missing = np.isnan(self.new.cells.values.numpy())
         missing[:, self._ignored] = True
-        return missing.all(1).numpy()
+        return missing.all(1)
 
     def without_empty_rows(self, made: dict[str, Any]) -> dict[str, Any]:
         """An output's columns, with nothing in the rows that are `empty`."""
-        empty = self.empty()
+        empty = self.empty
         self.empty_rows = int(empty.sum())
         if not self.empty_rows:
             return made

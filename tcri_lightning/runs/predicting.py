@@ -1,32 +1,35 @@
 """Predictions in the user's own labels and units."""
 
-import csv
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
-from lightning.pytorch import Trainer
-from pyarrow import parquet
+from torch import Tensor
 
-from tcri_lightning.algorithms import Algorithm
-from tcri_lightning.data.inputs import Request, Source, inputs_of
-from tcri_lightning.data.tables.sheet import Format
+from tcri_lightning.core.coverage import Coverage
+from tcri_lightning.core.spec import reads_features
+from tcri_lightning.data.inputs import NewData, Request, Source, inputs_of
+from tcri_lightning.data.tables.screening import brief
 from tcri_lightning.errors import listing, require
-from tcri_lightning.files import replacing, spreadsheet_text
+from tcri_lightning.models.fitted import Fitted
 from tcri_lightning.models.network import evaluating
+from tcri_lightning.progress import progress
+from tcri_lightning.runs.checkpoints import find_checkpoint, read_checkpoint
 from tcri_lightning.runs.guarding import FAR, Guard
 
-OUTPUTS = (".csv", ".tsv", ".parquet")
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+    from tcri_lightning.algorithms import Algorithm
 
 
 def predict(
-    model: Algorithm,
+    model: "Algorithm | str | Path",
     source: Source,
     carry: Sequence[str] = (),
-    trainer: Trainer | None = None,
+    trainer: "Trainer | None" = None,
     allow_unseen: bool = False,
     image_root: str | Path | None = None,
     coverage: float | None = None,
@@ -43,7 +46,7 @@ def predict(
     rows, and of every cell that counted as missing.
 
     Args:
-        model: A trained model.
+        model: A trained model. Or a run's folder, which spares a short script Lightning's import.
         source: A table or DataFrame with the model's columns, in any order. For images, a file,
             a folder or a manifest. For a model of arrays, a .npy file.
         carry: Columns to copy into the output, such as an identifier.
@@ -57,94 +60,131 @@ def predict(
         allow_empty: Give a row without a usable input an average row's prediction.
         form: encoding, decimal, date_order, sheet and missing, as in `Table`.
     """
-    cover = None if coverage is None else model.coverage(coverage)
-    inputs = inputs_of(model.spec)
-    new = inputs.read(Request(source, carry, Format(**form), allow_unseen, image_root))
-    guard = Guard(model, new)
-    guard.refuse_units(allow_units)
-    device = trainer.strategy.root_device if trainer else model.device
-    prepare = inputs.module(model.frozen).to(device)
-    placed: list[torch.Tensor] = []
-
-    def prepared(batch: torch.Tensor) -> torch.Tensor:
-        x: torch.Tensor = prepare(batch.to(device))
-        if cover and (distances := model.novelty_of(x)) is not None:
-            placed.append(distances)
-        return x
-
-    with guard.watching(map(prepared, new.batches)) as batches:
-        if trainer is None:
-            with evaluating(model):
-                parts: Any = [model.predict_step(batch) for batch in batches]
-        else:
-            require(trainer.world_size == 1, "predict keeps rows in order, so it takes one device.")
-            parts = trainer.predict(model, batches)
-    values, novelty = torch.cat(parts), torch.cat(placed) if placed else None
-    broken = (~values.isfinite()).nonzero()[:, 0].unique() + 1
-    require(
-        not len(broken), f"Extreme inputs overflow the model in rows {listing(broken.tolist())}."
-    )
-    made = model.task.columns(values) | (cover.columns(values, novelty) if cover else {})
-    shown = values.clone()
-    if not allow_empty:
-        shown[guard.empty().nonzero()] = torch.nan
-        made = guard.without_empty_rows(made)
-    made |= guard.flags()
-    clash = made.keys() & new.carried.keys()
-    require(not clash, f"The output has its own column {listing(clash)}, so it cannot be carried.")
-    frame = pd.DataFrame(new.carried | made)
+    fitted = open_fitted(model, bool(trainer)) if isinstance(model, str | Path) else model.fitted()
+    request = Request.of(source, carry, allow_unseen, image_root, **form)
+    made = Predictions(fitted, request, trainer, coverage, allow_units, allow_empty)
+    frame = pd.concat(made, ignore_index=True)
+    if FAR in frame and FAR not in carry:
+        frame[FAR] = frame[FAR].fillna("")
     if isinstance(source, pd.DataFrame):
         frame.index = source.index
-    frame.attrs["notes"] = [
-        *new.notes,
-        *guard.notes,
-        *(cover.notes(shown, novelty) if cover else []),
-    ]
-    if model.adaptation:
-        frame.attrs["notes"].append(f"This model was {model.adaptation.label}.")
-    frame.attrs |= {"other_units": guard.other_units, "empty_rows": guard.empty_rows}
+    frame.attrs = {"notes": made.notes, "other_units": made.other_units, "empty_rows": made.empty}
     return frame
 
 
-def _replaceable(path: Path, columns: list[str]) -> bool:
-    """Whether a file is empty, or an earlier output with exactly these columns."""
+def open_fitted(run: str | Path, for_trainer: bool = False) -> Fitted:
+    """A run's predicting side. Lightning is imported only if the model or a Trainer needs it."""
+    path = find_checkpoint(run)
     try:
-        if not path.stat().st_size:
-            return True
-        if path.suffix.lower() == ".parquet":
-            found = parquet.read_schema(path).names
-        else:
-            columns = list(map(spreadsheet_text, columns))
-            with path.open(encoding="utf-8", newline="") as stream:
-                found = next(csv.reader(stream, delimiter=_delimiter(path)))
-    except (OSError, ValueError, csv.Error):
-        return False
-    return [name for name in found if name != FAR] == [name for name in columns if name != FAR]
+        fitted = None if for_trainer else Fitted.restore(read_checkpoint(path))
+    except (KeyError, TypeError, RuntimeError):
+        fitted = None  # Loading says what is wrong with it.
+    if fitted is None:
+        from tcri_lightning.runs.loading import load
+
+        return load(path).fitted()
+    return fitted
 
 
-def _delimiter(path: Path) -> str:
-    return "\t" if path.suffix.lower() == ".tsv" else ","
+def to_best_device(model: Fitted) -> None:
+    """Move a model of images to an accelerator. Starting one takes longer than a table does."""
+    if not reads_features(model.spec) or model.frozen:
+        model.module.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
-def _cell_text(cell: object) -> str:
-    listed = isinstance(cell, list)
-    return json.dumps(cell, ensure_ascii=False) if listed else spreadsheet_text(cell)
+class Predictions:
+    """Gives a frame for each part of the input. Only a large Parquet table has several.
 
+    `predict` describes the arguments. The attributes are complete once all parts were taken.
 
-def write_predictions(frame: pd.DataFrame, path: Path) -> None:
-    """Save as CSV, TSV or Parquet, by the path's ending. No other data are replaced."""
-    require(
-        not path.exists() or _replaceable(path, list(frame.columns)),
-        f"{path} holds other data than these predictions' columns. Choose another --output.",
-    )
-    with replacing(path) as partial:
-        if path.suffix.lower() == ".parquet":
-            frame.to_parquet(partial, index=False)
-            return
-        text = {
-            name: column.map(_cell_text, na_action="ignore")
-            for name, column in frame.items()
-            if not pd.api.types.is_numeric_dtype(column)
-        }
-        safe = frame.assign(**text).rename(columns=spreadsheet_text)
-        safe.to_csv(partial, index=False, sep=_delimiter(path))
+    Attributes:
+        rows: The input's rows.
+        empty: Those without a prediction.
+        other_units: By column that is plainly in other units, a message that says so.
+    """
+
+    def __init__(
+        self,
+        model: Fitted,
+        request: Request,
+        trainer: "Trainer | None" = None,
+        coverage: float | None = None,
+        allow_units: bool = False,
+        allow_empty: bool = False,
+    ) -> None:
+        alone = trainer is None or trainer.world_size == 1
+        require(alone, "predict keeps rows in order, so it takes one device.")
+        self.model, self.request, self.trainer = model, request, trainer
+        self.cover: Coverage | None = None if coverage is None else model.coverage(coverage)
+        self.allow_units, self.allow_empty = allow_units, allow_empty
+        self.inputs = inputs_of(model.spec)
+        self.rows = self.empty = 0
+        self.other_units: dict[str, str] = {}
+        self._notes: list[list[str]] = []
+        self._spans: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know. A note on only some of the parts names their rows."""
+        common = [note for note in self._notes[0] if all(note in own for own in self._notes)]
+        parts = zip(self._spans, self._notes, strict=True)
+        some = [f"{span}: {note}" for span, own in parts for note in own if note not in common]
+        adapted = self.model.adapted
+        last = [f"This model was {adapted.record.label}."] if adapted else []
+        return [*brief(some), *common, *last]
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        total, requests = self.inputs.split(self.request)
+        with progress("Predicting", total=total, unit=" rows", delay=1, leave=False) as bar:
+            for request in requests:
+                new = self.inputs.read(request)
+                bar.total = total or new.rows
+                yield self._frame(new, bar.update)
+
+    def _run(
+        self, new: NewData, guard: Guard, done: Callable[[int], None]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Decoded outputs, and the rows' novelty if intervals or sets need it."""
+        model, trainer = self.model, self.trainer
+        device = trainer.strategy.root_device if trainer else model.device
+        prepare = self.inputs.preparing(model.frozen, device)
+        placed: list[Tensor] = []
+
+        def prepared(batch: Tensor) -> Tensor:
+            x = prepare(batch)
+            if self.cover and (distances := model.novelty_of(x)) is not None:
+                placed.append(distances)
+            done(len(x))
+            return x
+
+        with guard.watching(map(prepared, new.batches)) as batches:
+            if trainer is None:
+                with evaluating(model.module):
+                    parts: Any = [model.step(batch) for batch in batches]
+            else:
+                module: Any = model.module
+                parts = trainer.predict(module, batches)
+        return torch.cat(parts), torch.cat(placed) if placed else None
+
+    def _frame(self, new: NewData, done: Callable[[int], None]) -> pd.DataFrame:
+        guard, cover = Guard(self.model, new), self.cover
+        guard.refuse_units(self.allow_units)
+        values, novelty = self._run(new, guard, done)
+        broken = ((~values.isfinite()).nonzero()[:, 0].unique() + self.rows + 1).tolist()
+        require(not broken, f"Extreme inputs overflow the model in rows {listing(broken)}.")
+        made = self.model.task.columns(values) | (cover.columns(values, novelty) if cover else {})
+        shown = values.clone()
+        if not self.allow_empty:
+            shown[guard.empty.nonzero()] = torch.nan
+            made = guard.without_empty_rows(made)
+        made |= guard.flags()
+        clash = made.keys() & new.carried.keys()
+        require(
+            not clash, f"The output has its own column {listing(clash)}, so it cannot be carried."
+        )
+        covered = cover.notes(shown, novelty) if cover else []
+        self._notes.append([*new.notes, *guard.notes, *covered])
+        self._spans.append(f"Rows {self.rows + 1:,} to {self.rows + len(values):,}")
+        self.rows, self.empty = self.rows + len(values), self.empty + guard.empty_rows
+        self.other_units = guard.other_units | self.other_units
+        return pd.DataFrame(new.carried | made)

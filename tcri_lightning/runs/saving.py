@@ -9,13 +9,26 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.errors import require
 from tcri_lightning.runs.baseline import baseline
-from tcri_lightning.runs.checkpoints import WholeCheckpoints
+from tcri_lightning.runs.checkpoints import read_checkpoint, write_checkpoint
 from tcri_lightning.runs.folder import RunFolder
+
+
+class WholeCheckpoints(TorchCheckpointIO):
+    """Gives a Trainer `write_checkpoint` and `read_checkpoint`."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any | None = None
+    ) -> None:
+        write_checkpoint(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return read_checkpoint(Path(path))
 
 
 class SaveRun(Callback):

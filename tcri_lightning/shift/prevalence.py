@@ -1,7 +1,7 @@
 """Correcting probabilities for a site whose classes are more or less common than in training."""
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from tcri_lightning.core.spec import Label
@@ -37,7 +37,7 @@ def correct_prevalence(stable: Tensor, shares: Tensor, classes: list[Label]) -> 
         found, before = (counts + imagined * shares) / (rows + imagined), found
         if (found - before).abs().max() < 1e-7:
             break
-    if 2 * (ratios @ found).log().sum() <= stats.chi2.isf(CHANCE, len(classes) - 1):
+    if 2 * (ratios @ found).log().sum() <= scipy.stats.chi2.isf(CHANCE, len(classes) - 1):
         return Step(f"{kept} these rows do not show that it differs from training's.")
     if (found / shares < VANISHED).sum() == len(classes) - 1:
         return Step(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ EMPTY, ZERO, SPREAD = 0, 1, slice(2, None)
 """The places of a column's shares: empty cells, zeros, and values below or between cuts."""
 MAX_CODES = 32
 ROWS_PER_CODE = 10
+UNIT_ROWS = 50_000
+"""Units are judged on a sample of about so many rows at most."""
 
 
 class Profile(NamedTuple):
@@ -55,13 +58,18 @@ class Profile(NamedTuple):
 
     def conversions(self, cells: Tensor) -> dict[int, Conversion]:
         """By column, the other units that new rows are plainly in."""
+        if len(cells) > UNIT_ROWS:
+            drawn = torch.randint(
+                len(cells), [UNIT_ROWS], generator=torch.Generator().manual_seed(0)
+            )
+            cells = cells[drawn.unique()]
         usual = self.cuts[USUAL]
         low, high = self.magnitudes[:, 1:3].T.exp()
-        unusual = (
-            (cells < usual[0]) | (cells > usual[2]) | (cells.abs() < low) | (cells.abs() > high)
-        )
-        given = ~cells.isnan() & (cells != 0)
-        suspects = self.of_kind("number") & (2 * (unusual & given).sum(0) > given.sum(0))
+        values, sizes = cells.numpy(), np.abs(cells.numpy())
+        unusual = (values < usual[0].numpy()) | (values > usual[2].numpy())
+        unusual |= (sizes < low.numpy()) | (sizes > high.numpy())
+        odd, given = (torch.from_numpy(m.sum(0)) for m in (unusual & (sizes > 0), sizes > 0))
+        suspects = self.of_kind("number") & (2 * odd > given)
         found, zero = {}, (self.extent[0] <= 0) & (self.extent[1] >= 0)
         for at in suspects.nonzero()[:, 0].tolist():
             known = Magnitudes(*self.magnitudes[at].tolist())
@@ -72,28 +80,37 @@ class Profile(NamedTuple):
         if moved <= 1:
             return found
         # Values that training has seen, however seldom, could be real, as a dying sensor's are.
-        least, most = self.magnitudes[:, [0, 3]].T.exp()
-        unheard = (given & ((cells.abs() < least) | (cells.abs() > most))).sum(0) / given.sum(0)
+        least, most = self.magnitudes[:, [0, 3]].T.exp().numpy()
+        unheard = (
+            torch.from_numpy(((sizes > 0) & ((sizes < least) | (sizes > most))).sum(0)) / given
+        )
         return {
             at: conversion
             for at, conversion in found.items()
             if unheard[at] > 0.75 and (conversion.vast or moved <= rest / 4)
         }
 
-    def far(self, cells: Tensor) -> Tensor:
-        """Which numbers lie outside training's range by more than half its width.
+    def far(self, cells: Tensor) -> dict[int, Tensor]:
+        """By column that has any, the numbers outside training's range by over half its width.
 
         Amounts cannot go far below their range, so for them its ratio counts too.
         """
         low, high = self.extent
-        far: Tensor = (cells < low - (high - low) / 2) | (cells > high + (high - low) / 2)
-        far |= (low > 0) & (cells > 0) & (cells < low * (low / high).clamp_max(0.5))
-        # One step beyond a few whole numbers is the next count or year.
-        whole = torch.zeros(len(low), dtype=torch.bool)
-        whole[list(self.codes)] = True
-        near = whole & (cells >= low - 1) & (cells <= high + 1) & (cells % 1 == 0)
-        far &= ~near & self.of_kind("number") & (low < high)
-        return far
+        least, most = low - (high - low) / 2, high + (high - low) / 2
+        tiny = torch.where(low > 0, low * (low / high).clamp_max(0.5), -math.inf)
+        values = cells.numpy()
+        lowest, highest = (torch.from_numpy(end.reduce(values)) for end in (np.fmin, np.fmax))
+        beyond = (lowest < least) | (lowest < tiny) | (highest > most)
+        found = {}
+        for at in (beyond & self.of_kind("number") & (low < high)).nonzero()[:, 0].tolist():
+            own = cells[:, at].contiguous()
+            far = (own < least[at]) | (own > most[at]) | ((own > 0) & (own < tiny[at]))
+            if at in self.codes:
+                # One step beyond a few whole numbers is the next count or year.
+                far &= (own < low[at] - 1) | (own > high[at] + 1) | (own % 1 != 0)
+            if far.any():
+                found[at] = far
+        return found
 
 
 def marks(cells: Tensor, cuts: Tensor, site: Tensor) -> tuple[Tensor, Tensor]:

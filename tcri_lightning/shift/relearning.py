@@ -8,8 +8,8 @@ the Classifier" (2023).
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from tcri_lightning.core.calibration import fit_temperature, temper
@@ -68,7 +68,7 @@ def find_overlap(
     explained = slopes.square().sum(0)
     left = (z.square().mean(0) - explained).clamp_min(1e-12)
     ratio = (explained / count) / (left / (free - count))
-    shrunk = torch.where(ratio > stats.f.isf(CHANCE, count, free - count), 1 - 1 / ratio, 0)
+    shrunk = torch.where(ratio > scipy.stats.f.isf(CHANCE, count, free - count), 1 - 1 / ratio, 0)
     return Overlap(*places, (basis @ slopes * shrunk).float())
 
 
@@ -190,7 +190,7 @@ def _for_number(z: Tensor, stable: Tensor, noise: float) -> _Fit:
     direction = torch.linalg.solve(covariance, slopes)
     precision = float(slopes.T @ direction)
     evidence = precision * spread
-    if evidence <= count * stats.f.isf(CHANCE, count, rows - count - 1):
+    if evidence <= count * scipy.stats.f.isf(CHANCE, count, rows - count - 1):
         raise _Refusal(_UNRELATED)
     # Chance alone gives each slope an evidence of 1.
     shrink = 1 - count / evidence
@@ -221,7 +221,7 @@ def _for_classes(z: Tensor, stable: Tensor) -> _Fit:
         free = _most_likely(design, prior, free, origin, scale)
         path.append((float(_tilted(design @ free, prior).logsumexp(1).sum()), free))
     best, freedom = max(evidence for evidence, _ in path), _weights(z, stable)
-    if 2 * best <= stats.chi2.isf(CHANCE, freedom):
+    if 2 * best <= scipy.stats.chi2.isf(CHANCE, freedom):
         raise _Refusal(_UNRELATED)
     # The weakest use that the rows cannot tell from the likeliest.
     free = next(free for evidence, free in path if evidence >= best - freedom / 2)
@@ -273,7 +273,7 @@ def _check_leak(used: Tensor, expected: Tensor, kept: Tensor) -> None:
     leaked = float((others.T @ left).square().sum()) / rows
     chance = (float(left.square().sum()) - leaked) * count / free
     explained = float(used.square().sum() - left.square().sum())
-    beyond_noise = leaked > chance * stats.f.isf(FALSE_ALARM, count, free)
+    beyond_noise = leaked > chance * scipy.stats.f.isf(FALSE_ALARM, count, free)
     if beyond_noise and leaked - chance > LEAK * explained:
         raise _Refusal(
             "it depends on the stable inputs in a way that it did not in training, which would "

@@ -5,8 +5,8 @@ Given the target, the two are uncorrelated in every site, and at every value of 
 
 from collections.abc import Iterator
 
+import scipy
 import torch
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from tcri_lightning import functional as F
@@ -78,5 +78,7 @@ def _ties(x: Tensor, targets: Tensor, design: Tensor, env: Tensor) -> Tensor:
     ratios = spreads[:, :, None] - spreads[:, None]
     alike = sites.heterogeneity(rows * ratios, rows, 4 * rows) <= sites.limit(env.max())
     steady = ~mechanisms(x, targets, design, env, None).responds
-    _, labels = connected_components((alike & steady & steady[:, None]).numpy(), directed=False)
+    _, labels = scipy.sparse.csgraph.connected_components(
+        (alike & steady & steady[:, None]).numpy(), directed=False
+    )
     return torch.as_tensor(labels[:, None] == labels)

@@ -8,7 +8,7 @@ import yaml
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.backbones.base import DEFAULT_STEPS
-from tcri_lightning.errors import UserError, require
+from tcri_lightning.errors import require
 from tcri_lightning.files import write_text
 from tcri_lightning.runs.folder import RunFolder
 
@@ -93,13 +93,3 @@ def check_model(options: Config, checkpoint: Config, path: Path) -> None:
 def write_config(folder: RunFolder, config: Config) -> None:
     """Save the configuration that repeats a run."""
     write_text(folder.config, HEADER + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-
-
-def read_config(folder: RunFolder) -> Config:
-    """A run's saved configuration, or nothing if it has none."""
-    if not folder.config.is_file():
-        return {}
-    try:
-        return dict(yaml.safe_load(folder.config.read_bytes()))
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"{folder.config} is not a run's configuration: {error}") from error

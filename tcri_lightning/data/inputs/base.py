@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
 from tcri_lightning.core.spec import Spec
 from tcri_lightning.data.rows import LazyInputs
+from tcri_lightning.data.tables.parts import Part
 from tcri_lightning.data.tables.reading import read_sheet
 from tcri_lightning.data.tables.sheet import Format, Sheet, fold
 from tcri_lightning.errors import require
@@ -26,10 +28,25 @@ class Request(NamedTuple):
     form: Format
     allow_unseen: bool = False
     image_root: str | Path | None = None
+    part: Part | None = None
+    """If set, the only rows of the source to read."""
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        carry: Sequence[str] = (),
+        allow_unseen: bool | None = None,
+        image_root: str | Path | None = None,
+        **form: Any,
+    ) -> "Request":
+        """A request from the options as a user names them."""
+        return cls(source, carry, Format(**form), bool(allow_unseen), image_root)
 
     def sheet(self, needed: Sequence[str], text: Sequence[str] = ()) -> Sheet:
         """The source as a table that has the `needed` columns, with some read as `text`."""
-        return read_sheet(self.source, needed, self.form, [*text, *self.carry], same_columns=False)
+        source = self.part or self.source
+        return read_sheet(source, needed, self.form, [*text, *self.carry], same_columns=False)
 
     def carried(self, sheet: Sheet) -> dict[str, Any]:
         """The columns to copy, as they were typed or as the DataFrame holds them."""
@@ -75,6 +92,13 @@ class NewData(NamedTuple):
     cells: Cells | None = None
     images: LazyInputs | None = None
 
+    @property
+    def rows(self) -> int | None:
+        """How many there are, if that is known before the batches are read."""
+        if self.cells:
+            return len(self.cells.values)
+        return len(self.carried["path"]) if self.images else None
+
     def as_written(self) -> Tensor:
         """The cells, with the values that were too far to use."""
         assert self.cells is not None
@@ -101,6 +125,17 @@ class Inputs(ABC):
     def module(self, frozen: dict[str, Tensor]) -> nn.Module:
         """What stands between a batch of `read` and the model."""
         return nn.Identity()
+
+    def preparing(
+        self, frozen: dict[str, Tensor], device: torch.device
+    ) -> Callable[[Tensor], Tensor]:
+        """What turns a batch of `read` into the model's inputs on a device."""
+        module = self.module(frozen).to(device)
+        return lambda batch: module(batch.to(device))
+
+    def split(self, request: Request) -> tuple[int | None, Iterable[Request]]:
+        """A request's rows if that is known, and requests for parts that each fit in memory."""
+        return None, [request]
 
     @abstractmethod
     def read(self, request: Request) -> NewData:

@@ -1,5 +1,6 @@
 """Rows of a table."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from tcri_lightning.data.inputs.base import Cells, Inputs, NewData, Request
-from tcri_lightning.data.tables import cells, records, schema, screening
+from tcri_lightning.data.tables import cells, parts, records, schema, screening
 from tcri_lightning.data.tables.encoder import Encoder
 from tcri_lightning.data.tables.sheet import fold
 from tcri_lightning.errors import require
 
-ROWS = 4096
+ROWS = 1024
+"""In a larger batch, an ensemble's layers would not fit the processor's cache."""
 
 
 class TableInputs(Inputs):
@@ -28,6 +30,20 @@ class TableInputs(Inputs):
 
     def module(self, frozen: dict[str, Tensor]) -> nn.Module:
         return Encoder(self.state["columns"])
+
+    def preparing(
+        self, frozen: dict[str, Tensor], device: torch.device
+    ) -> Callable[[Tensor], Tensor]:
+        # Dates need float64, which not every device has.
+        encoder = self.module(frozen)
+        return lambda batch: encoder(batch).to(device)
+
+    def split(self, request: Request) -> tuple[int | None, Iterable[Request]]:
+        # Cells that stand on a record's first row only would not reach the next part.
+        if self.state["filled"] or not (files := parts.large_files(request.source)):
+            return super().split(request)
+        each = (part for path in files for part in parts.read_parts(path))
+        return sum(files.values()), (request._replace(part=part) for part in each)
 
     def read(self, request: Request) -> NewData:
         inputs, form = self.state, request.form

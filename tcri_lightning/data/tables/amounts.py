@@ -93,9 +93,10 @@ def numbers(sheet: Sheet, name: str, unit: str | None = None) -> tuple[Array, st
         unit: The unit that the column had in training.
     """
     column = cells.present(sheet, name)
-    if is_numeric_dtype(column):
-        values = cells.maybe_numbers(column)
-        units = None
+    if column.dtype.kind in "iuf":
+        values, units = cells.maybe_numbers(column), None
+        if not unit and not np.isinf(values).any():
+            return values, unit
     else:
         values, units, doubt = parse(sheet, name)
         if doubt:

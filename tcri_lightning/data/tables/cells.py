@@ -10,17 +10,25 @@ TRUTH = {"true": 1.0, "yes": 1.0, "y": 1.0, "1": 1.0, "false": 0.0, "no": 0.0, "
 LONE_MARKS = (".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
 
 
+def is_text(cells: pd.Series) -> bool:
+    """Whether a sheet's column holds text, and not numbers or dates."""
+    return isinstance(cells.dtype, pd.StringDtype)
+
+
 def lone_marks(sheet: Sheet, name: str) -> Array:
     """The cells that hold only a dot or a dash, unless the user has listed what is missing."""
-    if sheet.form.missing is not None or sheet[name].dtype != "str":
+    column = sheet[name]
+    if sheet.form.missing is not None or not is_text(column):
         return np.zeros(len(sheet), dtype=bool)
-    return np.asarray(sheet[name].isin(LONE_MARKS))
+    return np.asarray(column.isin(LONE_MARKS))
 
 
 def present(sheet: Sheet, name: str) -> pd.Series:
     """A column in which a lone mark is no value, such as one of numbers or dates."""
-    marked = lone_marks(sheet, name)
-    return sheet[name].mask(marked) if marked.any() else sheet[name]
+    column = sheet[name]
+    if is_text(column) and (marked := lone_marks(sheet, name)).any():
+        return column.mask(marked)
+    return column
 
 
 def present_labels(sheet: Sheet, name: str, rows: Array) -> pd.Series:
@@ -35,6 +43,8 @@ def present_labels(sheet: Sheet, name: str, rows: Array) -> pd.Series:
 
 def maybe_numbers(cells: pd.Series) -> Array:
     """Each cell's number, or NaN where it has none."""
+    if isinstance(stored := cells.values, np.ndarray) and stored.dtype.kind in "iuf":
+        return stored.astype(float, copy=False)
     if not is_numeric_dtype(cells):
         codes, distinct = cells.astype("str").factorize()
         parsed = pd.to_numeric(distinct, errors="coerce").to_numpy(float, na_value=np.nan)

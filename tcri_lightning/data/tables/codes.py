@@ -9,6 +9,8 @@ _OTHERS = [float(digit * count) for digit in "678" for count in range(2, 7)]
 _DECIMALS = [float(f"{'9' * count}.{end}") for count in range(3, 7) for end in ("9", "99", "999")]
 _UNSIGNED = [*_NINES, *_OTHERS, *_DECIMALS, 99.9]
 USUAL = np.array([*_UNSIGNED, *(-code for code in _UNSIGNED), -999.25, -99.99, -9, -8, -7])
+_USUAL = frozenset(USUAL.tolist())
+PLAIN_FROM = 1_000
 MIN_REPEATS = 4
 MIN_DISTINCT = 10
 
@@ -25,7 +27,7 @@ def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
     """
     values = values[~np.isnan(values)]
     found: list[float] = []
-    if not len(values) or (len(values) > 10_000 and _has_plain_ends(values)):
+    if not len(values) or (len(values) > PLAIN_FROM and _has_plain_ends(values)):
         return found
     distinct, counts = np.unique(values, return_counts=True)
     usual = np.zeros(len(distinct), dtype=bool)
@@ -54,13 +56,22 @@ def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
     return sorted(found)
 
 
+def quartiles(values: Array) -> list[float]:
+    """As `np.quantile` gives them, which takes ten times as long on a short column."""
+    places = np.array([0.25, 0.5, 0.75]) * (len(values) - 1)
+    found: list[float] = np.interp(
+        places, np.arange(len(values)), np.sort(values, kind="stable")
+    ).tolist()
+    return found
+
+
 def _has_plain_ends(values: Array) -> bool:
     """Whether the extremes are fractions that lie near the bulk, so that no code can be far."""
-    low, high = np.quantile(values[:: len(values) // 1000], [0.25, 0.75])
-    ends = np.array([values.min(), values.max()])
-    return bool(
-        (ends % 1).all() and not np.isin(ends, USUAL).any() and np.ptp(ends) < 20 * (high - low)
-    )
+    ends = [float(values.min()), float(values.max())]
+    if not all(end % 1 and end not in _USUAL for end in ends):
+        return False
+    low, _, high = quartiles(values[:: len(values) // 1000 + 1])
+    return ends[1] - ends[0] < 20 * (high - low)
 
 
 def _bounds(distinct: Array, known: list[float] | None) -> tuple[float, float]:

@@ -2,25 +2,27 @@
 
 import codecs
 import csv
+import functools
 import itertools
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from pandas.api.types import is_bool_dtype, is_float_dtype, is_numeric_dtype
 from pandas.io.common import get_handle
 
 from tcri_lightning.data.tables import limits, marks
 from tcri_lightning.data.tables.grid import HEADER_ROWS, Grid, find_header, header_rank
 from tcri_lightning.data.tables.lines import check_lines, records
-from tcri_lightning.data.tables.sheet import Format, fold
+from tcri_lightning.data.tables.sheet import Array, Format, fold
 from tcri_lightning.errors import require
 
 DELIMITERS = ",;\t|"
 HEAD_CELLS = 100_000
-CHUNK_CELLS = 2_000_000
+HEAD_CHARACTERS = 2**19
 
 
 def count_lines(path: Path) -> int:
@@ -46,17 +48,17 @@ def read_delimited(
     require(real.any(), f"There are no rows below the header of {path}.")
     header = text.header + [""] * (widest - len(text.header))
     kept = text.doubtful() | {at for at, name in enumerate(header) if fold(name) in verbatim}
-    columns = text.read(len(header), len(real), range(len(header)), kept)
+    columns = text.read(len(header), real, kept)
     if again := [at for at, cells in columns.items() if at not in kept and _unsettled(cells)]:
-        columns |= text.read(len(header), len(real), again, again)
-    cells = [column if real.all() else column[real] for column in columns.values()]
+        columns |= text.read(len(header), real, set(again), only=again)
+    cells = list(columns.values())
     mark = text.mark or (marks.UNKNOWN if text.delimiter == ";" else None)
     return Grid(header, cells, real.nonzero()[0] + text.first, mark)
 
 
 def _unsettled(cells: pd.Series) -> bool:
     """Whether a column was read as numbers in some chunks only, or with a doubtful mark."""
-    if not is_float_dtype(cells):
+    if cells.dtype.kind != "f":
         return bool(cells.dtype == object)
     values = cells.to_numpy()
     return marks.looks_grouped(values[:: len(values) // 10_000 + 1])
@@ -67,7 +69,7 @@ class _Delimited:
 
     Attributes:
         first: The number of the first row below the header.
-        head: The first rows, with numbered columns.
+        head: The first rows' cells, by their column's number.
         mark: The decimal mark that most of their numbers show.
     """
 
@@ -76,7 +78,7 @@ class _Delimited:
         self.encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         self.path, self.form, self.first = path, form, 1
         with self.body() as stream:
-            lines = list(itertools.islice(stream, HEADER_ROWS))
+            lines = stream.readlines(HEAD_CHARACTERS)[:HEADER_ROWS]
         if "\0" in "".join(lines[:2]):
             raise UnicodeError("it holds zero bytes")
         require("".join(lines).strip(), f"{path} is empty.")
@@ -92,9 +94,10 @@ class _Delimited:
         self.header, self.first = rows[at], at + 2
         with self.body() as stream:
             head = itertools.islice(stream, max(20, HEAD_CELLS // max(50, len(self.header))))
-            self.head = pd.DataFrame(_first_records(head, self.delimiter), dtype="str")
-        cells = pd.Series(self.head.to_numpy().ravel(), dtype="str")
-        self.mark = marks.shown_mark(cells.str.strip())
+            rows = _first_records(head, self.delimiter)
+        places = np.concatenate([np.arange(len(row)) for row in rows])
+        self.head = pd.Series(list(itertools.chain(*rows)), index=places, dtype="str")
+        self.mark = marks.shown_mark(self.head.str.strip())
 
     @contextmanager
     def body(self) -> Iterator[Any]:
@@ -109,34 +112,33 @@ class _Delimited:
         likely = self.mark or (marks.UNKNOWN if self.delimiter == ";" else ".")
         if likely == (self.form.decimal or self.mark or "."):
             return set()
-        return {at for at, cells in self.head.items() if cells.str.contains(r"\d[.,]\d").any()}
+        return set(self.head.index[self.head.str.contains(r"\d[.,]\d")].tolist())
 
     def read(
-        self, width: int, rows: int, wanted: Sequence[int], as_text: Collection[int]
+        self, width: int, real: Array, as_text: Collection[int], only: Sequence[int] | None = None
     ) -> dict[int, pd.Series]:
-        """Some columns of the first `rows` records."""
-        words = self.form.missing_words
-        with self.body() as stream:
-            chunks = pd.read_csv(
+        """All columns or `only` some, of the records that `real` marks.
+
+        A column holds objects if pandas took it for numbers in some of its chunks only.
+        """
+        mixed = warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning)
+        with self.body() as stream, mixed:
+            frame = pd.read_csv(
                 stream,
                 sep=self.delimiter,
                 names=range(width),
                 index_col=False,
-                nrows=rows,
-                dtype=dict.fromkeys(as_text, "str"),
-                na_values={at: [""] if at in as_text else words for at in range(width)},
+                nrows=len(real),
+                # Behind a space, which a sheet strips, an NA in text stays as it was typed.
+                converters=dict.fromkeys(as_text, functools.cache(" ".__add__)),
+                na_values=self.form.missing_words,
                 keep_default_na=False,
                 decimal=self.mark or ".",
                 skipinitialspace=True,
                 skip_blank_lines=False,
-                low_memory=False,
-                chunksize=max(100, CHUNK_CELLS // width),
             )
-            parts: dict[int, list[pd.Series]] = {at: [] for at in wanted}
-            for chunk in chunks:
-                for at in wanted:
-                    parts[at].append(chunk[at])
-        return {at: _joined(parts.pop(at)) for at in wanted}
+        frame = frame if only is None else frame[only]
+        return dict((frame if real.all() else frame[real].reset_index(drop=True)).items())
 
 
 def _first_records(lines: Iterator[str], delimiter: str) -> list[list[str]]:
@@ -145,10 +147,3 @@ def _first_records(lines: Iterator[str], delimiter: str) -> list[list[str]]:
     with suppress(csv.Error):
         rows.extend(records(lines, delimiter))
     return rows or [[]]
-
-
-def _joined(parts: list[pd.Series]) -> pd.Series:
-    """One column from its chunks. It holds objects if they are of different kinds."""
-    if len({is_numeric_dtype(part) and not is_bool_dtype(part) for part in parts}) > 1:
-        parts = [part.astype(object) for part in parts]
-    return pd.concat(parts, ignore_index=True)

@@ -87,6 +87,8 @@ class Encoder(nn.Module):
             str(at): len(c["levels"]) for at, c in valued.items() if c["kind"] == "category"
         }
         self.waves = any(made.wave for made in inputs)
+        self.spans = any(math.isfinite(made.low) for made in inputs)
+        self.levels = any(not math.isnan(made.level) for made in inputs)
         self.tails = any(made.squash for made in inputs)
         self.register_buffer("source", torch.tensor([made.source for made in inputs]))
         table = torch.tensor([made[1:] for made in inputs], dtype=raw_dtype(columns))
@@ -103,12 +105,13 @@ class Encoder(nn.Module):
         for code in self.codes.unbind() if len(self.codes) else ():
             absent = absent | (raw == code)
         x = torch.where(absent, torch.nan, raw).index_select(1, self.source)
-        made = (torch.minimum(torch.maximum(x, low), high) - shift) / scale
+        made = ((torch.minimum(torch.maximum(x, low), high) if self.spans else x) - shift) / scale
         if self.waves:
             made = torch.where(wave > 0, made.sin(), made)
         if self.tails:
             made = torch.where(squash > 0, squash * made.sign() * made.abs().log1p(), made)
-        made = torch.where(level.isnan(), made, (x == level).to(x.dtype))
+        if self.levels:
+            made = torch.where(level.isnan(), made, (x == level).to(x.dtype))
         return torch.where(x.isnan(), fill, made).float()
 
 

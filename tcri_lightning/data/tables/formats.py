@@ -7,7 +7,8 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
@@ -64,11 +65,23 @@ def find_tables(path: str | Path) -> list[Path]:
     raise UserError(f"No file {path}. Check the path.")
 
 
-def frame_grid(frame: pd.DataFrame) -> Grid:
+def frame_grid(frame: pd.DataFrame, before: int = 0) -> Grid:
     """A DataFrame's columns, and the levels of its index that have names."""
     named = [name for name in frame.index.names if name and name not in frame.columns]
-    frame = frame.reset_index(named) if named else frame
-    return Grid(list(frame.columns), [c for _, c in frame.items()], np.arange(len(frame)) + 1)
+    frame = (frame.reset_index(named) if named else frame).reset_index(drop=True)
+    rows = np.arange(len(frame)) + before + 1
+    return Grid(list(frame.columns), [column for _, column in frame.items()], rows)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Word what a reader raises on a damaged file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except _DAMAGE as error:
+        raise UserError(f"Cannot read {path}: {str(error).strip()}") from error
 
 
 def read_grid(
@@ -81,24 +94,21 @@ def read_grid(
         f"in {listing(SUFFIXES[2:], 20)}."
     )
     require(suffix not in _OTHER_TEXT, foreign)
-    try:
-        if suffix in workbooks.SUFFIXES:
-            return workbooks.read_workbook(path, anchors, form.sheet)
-        if suffix in (*ARROW, *JSON_LINES, *STATISTICS):
-            return frame_grid(_read_frame(path, suffix, form))
-        return read_delimited(path, anchors, form, verbatim)
-    except UserError:
-        raise
-    except UnicodeError as error:
-        if suffix not in (*TEXT, *JSON_LINES, ".txt") and not form.encoding:
-            raise UserError(f"{foreign} If it is text, set the encoding option.") from error
-        raise UserError(
-            f"{path} is not {form.encoding or 'UTF-8'} text. Set the encoding option: Excel on "
-            "Windows saves CSV as cp1252, and Unicode text as utf-16. If it has another format, "
-            "give it that format's ending."
-        ) from error
-    except _DAMAGE as error:
-        raise UserError(f"Cannot read {path}: {str(error).strip()}") from error
+    with reading(path):
+        try:
+            if suffix in workbooks.SUFFIXES:
+                return workbooks.read_workbook(path, anchors, form.sheet)
+            if suffix in (*ARROW, *JSON_LINES, *STATISTICS):
+                return frame_grid(_read_frame(path, suffix, form))
+            return read_delimited(path, anchors, form, verbatim)
+        except UnicodeError as error:
+            if suffix not in (*TEXT, *JSON_LINES, ".txt") and not form.encoding:
+                raise UserError(f"{foreign} If it is text, set the encoding option.") from error
+            raise UserError(
+                f"{path} is not {form.encoding or 'UTF-8'} text. Set the encoding option: Excel "
+                "on Windows saves CSV as cp1252, and Unicode text as utf-16. If it has another "
+                "format, give it that format's ending."
+            ) from error
 
 
 def _read_frame(path: Path, suffix: str, form: Format) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import numpy as np
 from tcri_lightning.data.tables.sheet import Array
 from tcri_lightning.errors import UserError
 
+BLOCK_CELLS = 2**16
 _PROSE = re.compile(r"[#*(]|\S+\s+\S+\s+\S|\D+:")
 
 
@@ -42,8 +43,18 @@ def check_lines(lines: Iterator[str], delimiter: str, width: int, first: int, fi
         file: The file's name.
     """
     counts: list[int] = []
+    number = first - 1
+    # Most files are regular throughout, and pass a block at a time.
+    while block := list(itertools.islice(lines, max(8, BLOCK_CELLS // width))):
+        found = list(map(str.count, block, itertools.repeat(delimiter)))
+        if min(found) + 1 < width or not _quotes_are_idle("".join(block), delimiter):
+            lines = itertools.chain(block, lines)
+            break
+        counts += found
+        number += len(block)
+    counts = (np.array(counts, dtype=int) + 1).tolist()
     short: list[tuple[int, str]] = []
-    number, end = first - 1, 0
+    end = len(counts)
     for line in lines:
         number += 1
         start = number
@@ -71,6 +82,15 @@ def check_lines(lines: Iterator[str], delimiter: str, width: int, first: int, fi
         f"{file}, line {short[0][0]} {short[0][1]}. The file is cut short or a cell is lost. "
         "Give every row all its cells; they may be empty."
     )
+
+
+def _quotes_are_idle(text: str, delimiter: str) -> bool:
+    """Whether all quotes close within their cells, so that counting delimiters counts cells."""
+    if '"' not in text:
+        return True
+    pieces = text.split('"')
+    inside = "".join(pieces[1::2])
+    return len(pieces) % 2 == 1 and not any(mark in inside for mark in (delimiter, "\n", "\r"))
 
 
 def _quoted(

@@ -46,10 +46,13 @@ def shown_mark(text: pd.Series) -> str | None:
 
 def looks_grouped(values: Array) -> bool:
     """Whether numbers such as 950 and 1.950 would lie closer if the mark were for thousands."""
-    sizes = np.abs(values[np.isfinite(values)])
+    sizes = np.abs(values)
+    if ((sizes > 0) & (sizes < 1)).any():
+        return False
+    sizes = sizes[np.isfinite(sizes)]
     whole = sizes == np.round(sizes)
     plain, marked = sizes[whole & (sizes > 0) & (sizes != 999)], sizes[~whole]
-    if not len(plain) or not len(marked) or marked.min() < 1 or plain.max() >= 1000:
+    if not len(plain) or not len(marked) or plain.max() >= 1000:
         return False
     return bool(plain.max() > 30 * np.median(marked) or np.median(plain) > 10 * marked.min())
 

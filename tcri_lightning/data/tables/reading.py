@@ -1,22 +1,22 @@
 """Reading files, as people save them, into one `Sheet`."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype, is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype
+from pandas.api.types import infer_dtype, is_numeric_dtype
 
 from tcri_lightning.core.spec import FORMULA_ERRORS
 from tcri_lightning.data.tables import formats, limits, marks
 from tcri_lightning.data.tables.grid import Grid
+from tcri_lightning.data.tables.parts import Part
 from tcri_lightning.data.tables.sheet import Array, Format, Sheet, fold
 from tcri_lightning.errors import UserError, listing, require
 
 
 def read_sheet(
-    source: str | Path | pd.DataFrame,
+    source: str | Path | pd.DataFrame | Part,
     anchors: Collection[str],
     form: Format,
     verbatim: Collection[str] = (),
@@ -34,6 +34,8 @@ def read_sheet(
     wanted = {fold(name) for name in verbatim}
     if isinstance(source, pd.DataFrame):
         parts = [_sheet(formats.frame_grid(source), "the DataFrame", form, wanted)]
+    elif isinstance(source, Part):
+        parts = [_sheet(formats.frame_grid(source.frame, source.start), source.file, form, wanted)]
     else:
         parts = [
             _sheet(formats.read_grid(path, anchors, form, wanted), str(path), form, wanted)
@@ -79,7 +81,7 @@ def _sheet(grid: Grid, file: str, form: Format, verbatim: set[str]) -> Sheet:
     sheet = Sheet({}, named, [file], np.zeros_like(grid.rows), grid.rows, form, [grid.mark])
     last = max(at for at, name in enumerate(names) if name)
     for at, name in enumerate(names):
-        cells = grid.columns[at].reset_index(drop=True)
+        cells = grid.columns[at]
         # Before the last name, a column without one is a row index that was saved along.
         if name:
             _add(sheet, fold(name), cells, fold(name) in verbatim)
@@ -95,16 +97,15 @@ def _sheet(grid: Grid, file: str, form: Format, verbatim: set[str]) -> Sheet:
 
 def _add(sheet: Sheet, key: str, cells: pd.Series, verbatim: bool) -> None:
     """Put a column into a sheet, with missing cells as NA and numbers written plainly."""
-    words = sheet.form.missing_words
-    codes = [float(word) for word in words if re.fullmatch(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", word)]
-    stored = _stored_numbers(cells)
+    codes = sheet.form.missing_codes
     if cells.dtype == object and infer_dtype(cells) in ("integer", "floating"):
         cells = cells.infer_objects()
-    if is_datetime64_any_dtype(cells) or (is_numeric_dtype(cells) and not is_bool_dtype(cells)):
+    if cells.dtype.kind in "iufM":
         if verbatim:
             sheet.typed[key] = cells
         sheet.columns[key] = cells.mask(cells.isin(codes)) if codes else cells
         return
+    words, stored = sheet.form.missing_words, _stored_numbers(cells)
     text = cells.astype("str").str.strip()
     if verbatim:
         sheet.typed[key] = text.mask(text == "")
@@ -131,6 +132,8 @@ def _stored_numbers(cells: pd.Series) -> Array:
 
 def _join(parts: list[pd.Series]) -> pd.Series:
     """One column from its files, as text unless they all hold numbers, or all dates."""
+    if len(parts) == 1:
+        return parts[0]
     if not all(map(is_numeric_dtype, parts)) and len({str(part.dtype) for part in parts}) > 1:
         parts = [part.astype("str") for part in parts]
     return pd.concat(parts, ignore_index=True)

@@ -17,6 +17,8 @@ from tcri_lightning.errors import listing, require
 Role = Literal["identifier", "repeating"]
 SAMPLE = 5_000
 MIN_GROUPS = 4
+MAX_WANDERING = 15
+"""How many times over a copy's slips and rounding can take the target back across its range."""
 _BEINGS = "patient|pat|pt|subject|subj|participant|person|individual|user|customer|client|member"
 _BEINGS += "|student|employee|donor|animal|household|family|respondent|case|record"
 _PAPERS = "account|invoice|order|serial|sample|specimen|visit|encounter|admission|chart|file|row"
@@ -63,15 +65,25 @@ def _names_a_being(name: str) -> bool:
     return bool(_BEING.search(_words(name)))
 
 
+def _are_fractions(values: Array) -> bool:
+    first = values[:1000]
+    return bool(2 * np.count_nonzero(first > np.floor(first)) > len(first))
+
+
 def _role(sheet: Sheet, name: str, rows: Array, envs: Array, y: Array) -> Role | None:
-    column, named = cells.present(sheet, name).iloc[rows], bool(_ID.fullmatch(_words(name)))
+    column = cells.present(sheet, name)
+    if column.dtype.kind == "f":
+        values = cells.maybe_numbers(column)[rows]
+        if _are_fractions(values[~np.isnan(values)]):
+            return None
+    column, named = column.iloc[rows], bool(_ID.fullmatch(_words(name)))
     known = np.asarray(column.notna())
     if is_datetime64_any_dtype(column) or not known.any():
         return None
     column, envs, y = column[known], envs[known], y[known]
     values = cells.maybe_numbers(column)
     if np.isnan(values).mean() <= 0.5:
-        if (values[:1000] > np.floor(values[:1000])).mean() > 0.5:
+        if _are_fractions(values):
             return None
         if not named:
             counts = _counts_rows(_words(name), values, rows[known], envs, y)
@@ -129,11 +141,13 @@ def _counts_rows(words: str, values: Array, rows: Array, envs: Array, y: Array) 
 def refuse_copies(targets: list[str], columns: list[Column], raw: Tensor, table: Labelled) -> None:
     """Refuse the columns that are a target over again, by the training rows of `raw`."""
     rows = table.training[:: len(table.training) // (4 * SAMPLE) + 1]
+    sample = raw[rows].numpy()
     for target, y in zip(targets, table.columns()[:, rows], strict=True):
+        classes = None if table.labels is None else len(pd.unique(y))
         copies = [
             column["name"]
-            for column, values in zip(columns, raw[rows].double().numpy().T, strict=True)
-            if column["kind"] != "date" and _copies(values, y, classes=table.labels is not None)
+            for column, values in zip(columns, sample.T, strict=True)
+            if column["kind"] != "date" and _copies(values, y, classes)
         ]
         require(
             not copies,
@@ -142,14 +156,16 @@ def refuse_copies(targets: list[str], columns: list[Column], raw: Tensor, table:
         )
 
 
-def _copies(values: Array, y: Array, classes: bool) -> bool:
+def _copies(values: Array, y: Array, classes: int | None) -> bool:
     """Whether a column's raw values are the target under other labels, or on another scale."""
     known = np.flatnonzero(~np.isnan(values))
     known = known[:: len(known) // SAMPLE + 1]
     if len(known) < FEW:
         return False
-    x, y = values[known], y[known]
-    levels, wanted = len(np.unique(x)), len(np.unique(y))
+    x, y = values[known].astype(float), y[known]
+    if classes and len(set(x[:FEW].tolist())) > classes + 2:
+        return False
+    levels, wanted = len(pd.unique(x)), len(pd.unique(y))
     if 1 < wanted <= levels <= wanted + 2 and wanted <= len(y) / 5:
         table = pd.crosstab(y, x).to_numpy()
         pure = (table.max(1) >= 0.99 * table.sum(1) - 1).all()
@@ -158,6 +174,11 @@ def _copies(values: Array, y: Array, classes: bool) -> bool:
         if pure and apart and wrong <= 0.01 * len(y):
             return True
     if classes or min(levels, wanted) < 10:
+        return False
+    order = np.argsort(x)
+    steps = np.diff(y[order])[np.diff(x[order]) > 0]
+    # Rounding aside, a copy's steps all go one way. This spares most columns the sorting below.
+    if min(steps[steps > 0].sum(), -steps[steps < 0].sum()) > MAX_WANDERING * np.ptp(y):
         return False
     # Sorted by the column, such a target never turns back, but for a slip or two.
     turns = [(np.diff(side[np.lexsort((side, x))]) < 0).sum() for side in (y, -y)]

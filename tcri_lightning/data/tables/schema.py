@@ -5,19 +5,19 @@ from typing import Literal, NotRequired, TypedDict
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_datetime64_any_dtype
 
+from tcri_lightning.core.outliers import usual_range
 from tcri_lightning.data.tables import amounts, cells, dates
-from tcri_lightning.data.tables.codes import find_codes
+from tcri_lightning.data.tables.codes import find_codes, quartiles
 from tcri_lightning.data.tables.sheet import Array, Sheet
 from tcri_lightning.errors import listing, require
-from tcri_lightning.functional.outliers import usual_range
 from tcri_lightning.functional.precision import compact_dtype
 
 Kind = Literal["number", "boolean", "category", "date"]
 MAX_CATEGORIES = 100_000
 MAX_LEVELS = 32
 FEW = 20
+SHORT = 10_000
 REACH = 100
 """A value more standard deviations than this from the mean is out of reach, in any environment."""
 HEAVY_TAIL = 2.0
@@ -60,8 +60,8 @@ class Column(TypedDict):
 def infer_kind(sheet: Sheet, name: str, rows: Array) -> Kind:
     """A column's kind, by what most of its cells in these rows hold."""
     column = cells.present(sheet, name)
-    if column.dtype != "str":
-        return "date" if is_datetime64_any_dtype(column) else "number"
+    if not cells.is_text(column):
+        return "date" if column.dtype.kind == "M" else "number"
     text = column.iloc[rows].dropna()
     words = set(cells.categories(text.drop_duplicates()))
     if len(words) == 1 and cells.lone_marks(sheet, name)[rows].any():
@@ -82,7 +82,9 @@ def raw_values(sheet: Sheet, column: Column) -> Array:
     if kind == "date":
         return dates.days(sheet, name, column.get("span"))
     known = cells.TRUTH if kind == "boolean" else {v: at for at, v in enumerate(column["levels"])}
-    return np.asarray(cells.categories(sheet[name]).map(known).to_numpy(float, na_value=np.nan))
+    codes, distinct = sheet[name].factorize()
+    found = cells.categories(pd.Series(distinct)).map(known).to_numpy(float, na_value=np.nan)
+    return np.asarray(np.append(found, np.nan)[codes])
 
 
 def fit_column(
@@ -109,12 +111,14 @@ def fit_column(
         values = raw_values(sheet, column)
     values = values[rows]
     values = values[~np.isnan(values)]
+    if len(values) <= SHORT:
+        values.sort()  # The stable sorts below then take no time.
     if kind != "boolean" and len(values):
         if sheet.form.missing is None:
             column["codes"] = find_codes(values)
             values = values[~np.isin(values, column["codes"])] if column["codes"] else values
         if screened:
-            low, high = column["limits"] = _rounded(*usual_range(torch.tensor(values)))
+            low, high = column["limits"] = _rounded(*usual_range(values))
             values = values[(values >= low) & (values <= high)]
     if not len(values) or values.min() == values.max():
         return None
@@ -142,14 +146,18 @@ def _fit_number(column: Column, values: Array) -> None:
         column["reach"] = _rounded(mean - reach, mean + reach)
     if column.get("unit") == amounts.CLOCK and values.max() <= 24 and np.ptp(values) > 12:
         column["periods"] = [24.0]
-    if len(np.unique(values[:1000])) <= MAX_LEVELS and (values % 1 == 0).all():
+    if (
+        values[0] % 1 == 0
+        and len(np.unique(values[:1000])) <= MAX_LEVELS
+        and (values % 1 == 0).all()
+    ):
         levels, counts = np.unique(values, return_counts=True)
         # Few whole numbers are often codes, such as an hour or a type of pain.
         if 2 < len(levels) <= min(MAX_LEVELS, len(values) / FEW):
             column["levels"], column["shares"] = levels.tolist(), (counts / len(values)).tolist()
             return
     sample = values[:: len(values) // 20_000 + 1]
-    low, centre, high = np.quantile(sample, [0.25, 0.5, 0.75])
+    low, centre, high = quartiles(sample)
     # Standardising alone would squeeze most such values into a sliver.
     if 0 < HEAVY_TAIL * (high - low) / 1.349 < scale:
         distances = (sample - centre) / (high - low)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tcri_lightning.core.outliers import isolated
 from tcri_lightning.data.tables import cells
 from tcri_lightning.data.tables.codes import USUAL, find_codes
 from tcri_lightning.data.tables.schema import Column, raw_dtype, raw_values
 from tcri_lightning.data.tables.sheet import Array, Sheet
 from tcri_lightning.errors import listing
-from tcri_lightning.functional.outliers import isolated
 
 MAX_NOTES = 10
 UNSEEN_SHARE = 1 / 3
@@ -85,7 +85,8 @@ def _coded(values: Array, column: Column, new: Sequence[Array]) -> Array:
         return coded
     low, high = column["range"]
     beyond = (values < low) | (values > high)
-    coded[beyond] = np.isin(values[beyond], column["codes"])
+    if column["codes"]:
+        coded[beyond] = np.isin(values[beyond], column["codes"])
     suspects = beyond & ~coded
     if suspects.any():
         usual = np.intersect1d(values[suspects], USUAL)

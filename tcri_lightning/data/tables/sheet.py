@@ -1,8 +1,10 @@
 """Rows of one or more files, which remember where they came from."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -24,10 +26,16 @@ class Format:
     """What a file cannot always say about itself. `Table` describes the fields."""
 
     encoding: str | None = None
-    decimal: str | None = None
+    decimal: Literal[".", ","] | None = None
     sheet: str | None = None
-    date_order: str | None = None
-    missing: Sequence[str | float] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    missing: Sequence[str | int | float] | None = None
+
+    @cached_property
+    def missing_codes(self) -> list[float]:
+        """The numbers among `missing_words`."""
+        number = r"[-+]?\d+\.?\d*(e[-+]?\d+)?"
+        return [float(word) for word in self.missing_words if re.fullmatch(number, word)]
 
     @property
     def missing_words(self) -> list[str]:
@@ -68,14 +76,14 @@ class Sheet:
 
     def key(self, name: str) -> str:
         """The folded name of a column that must exist."""
-        if fold(name) not in self.columns:
+        if (key := fold(name)) not in self.columns:
             raise unknown("column", name, self.names.values(), listing(self.files, 3))
-        return fold(name)
+        return key
 
     def __getitem__(self, name: str) -> pd.Series:
-        if fault := self.faults.get(self.key(name)):
+        if fault := self.faults.get(key := self.key(name)):
             raise UserError(fault)
-        return self.columns[fold(name)]
+        return self.columns[key]
 
     def as_typed(self, name: str) -> pd.Series:
         """A column that was read verbatim."""

@@ -44,8 +44,8 @@ def read_workbook(path: Path, anchors: Collection[str], sheet: str | None) -> Gr
         "option, or save each as a file.",
     )
     table = tables[best[0]]
-    body = table.iloc[1:]
-    return Grid(list(table.iloc[0]), [body[at] for at in body], np.asarray(body.index) + 1)
+    body = table.iloc[1:].reset_index(drop=True)
+    return Grid(list(table.iloc[0]), [body[at] for at in body], np.asarray(table.index[1:]) + 1)
 
 
 def _inspect(path: Path, sheet: str | None) -> dict[str, dict[tuple[int, int], str]]:

@@ -1,11 +1,15 @@
 """Telling a stray value, such as a slip of the keyboard, from an honest heavy tail."""
 
+import itertools
 import math
 from statistics import NormalDist
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+Array = NDArray[np.float64]
 FEW = 3
 MIN_VALUES = 20
 MAX_RATIO = 20.0
@@ -13,7 +17,7 @@ GROUP_SHARE = 0.02
 GROUP_RATIO = 100.0
 
 
-def usual_range(values: Tensor, few: int = FEW) -> tuple[float, float]:
+def usual_range(values: Tensor | Array, few: int = FEW) -> tuple[float, float]:
     """The interval outside which a value is a stray, among these values or later ones.
 
     Values are ranked by their distance from the median. The farthest `few` are strays if they are
@@ -21,46 +25,48 @@ def usual_range(values: Tensor, few: int = FEW) -> tuple[float, float]:
     one. As many as 2% are, if they are 100 times as far. The interval reaches that same multiple of
     the farthest honest value.
     """
-    values = values.double()
-    centre = float(_sample(values).median())
-    distances = (values - centre).abs()
-    count = int(distances.count_nonzero())
-    if not count:
+    numbers = values.detach().cpu().double().numpy() if isinstance(values, Tensor) else values
+    centre = _median(_sorted_sample(numbers))
+    distances = np.abs(numbers - centre)
+    distances = distances[distances > 0]
+    if not (count := len(distances)):
         return -math.inf, math.inf
-    if count < len(distances):
-        distances = distances[distances > 0]
-    few = min(few, count // 4)
+    few, sample = min(few, count // 4), _sorted_sample(distances)
     # A group of strays would put the farthest value at least this far beyond the bulk.
-    grouped = distances.max() > GROUP_RATIO * _sample(distances).median()
-    far = distances.topk(max(few, int(GROUP_SHARE * count) if grouped else 0) + 1).values
-    ratio = _jump(distances, float(far[few]), few)
+    grouped = distances.max() > GROUP_RATIO * _median(sample)
+    first = count - 1 - max(few, int(GROUP_SHARE * count) if grouped else 0)
+    ordered = sample if len(sample) == count else np.partition(distances, first)
+    far = sorted(ordered[first:].tolist(), reverse=True)
+    ratio = _jump(sample, count, far[few], few)
     # Among counts and codes, a few steps further is never far.
-    slack = 3 * float(distances.min())
-    needed = torch.where(torch.arange(len(far) - 1) < few, ratio, GROUP_RATIO)
-    jumps = (far[:-1] > torch.maximum(needed * far[1:], far[1:] + slack)).nonzero()
-    honest = float(far[int(jumps.max()) + 1 if len(jumps) else 0])
+    slack, honest = 3 * float(distances.min()), far[0]
+    for at, (outer, inner) in enumerate(itertools.pairwise(far)):
+        if outer > max((ratio if at < few else GROUP_RATIO) * inner, inner + slack):
+            honest = inner
     reach = max(ratio * honest, honest + slack)
     return centre - reach, centre + reach
 
 
-def _sample(values: Tensor) -> Tensor:
+def _sorted_sample(values: Array) -> Array:
     """Enough values for a quantile."""
-    return values[:: len(values) // 10_000 + 1]
+    return np.sort(values[:: len(values) // 10_000 + 1], kind="stable")
 
 
-def _jump(distances: Tensor, tail: float, beyond: int) -> float:
+def _median(ordered: Array) -> float:
+    return float(ordered[(len(ordered) - 1) // 2])
+
+
+def _jump(sample: Array, count: int, tail: float, beyond: int) -> float:
     """The ratio of two neighbours in the tail that would be a surprise.
 
     Distances grow like a power of a normal's: 1 for a normal, about 3 for incomes. It is read from
-    the bulk and from `tail`, which has `beyond` values past it.
+    a sorted sample of the `count` distances and from `tail`, which has `beyond` values past it.
     """
-    count = len(distances)
     if count < MIN_VALUES:
         return MAX_RATIO
     # The bulk must end well short of the tail.
     share = 0.75 if count >= 100 and beyond < count // 5 else 0.5
-    sample = _sample(distances)
-    bulk = float(sample.kthvalue(int(share * len(sample))).values)
+    bulk = float(sample[int(share * len(sample)) - 1])
     normal = [NormalDist().inv_cdf((1 + p) / 2) for p in (share, 1 - (beyond + 1) / (count + 1))]
     power = min(3.0, max(1.0, math.log(tail / bulk) / math.log(normal[1] / normal[0])))
     return min(MAX_RATIO, math.pow(2 + 40 / count, power**2))

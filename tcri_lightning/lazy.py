@@ -1,0 +1,21 @@
+"""A package's names that load on first use, because importing Lightning takes seconds."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_names(package: str, names: dict[str, str]) -> tuple[list[str], Callable[[str], Any]]:
+    """A package's `__all__` and `__getattr__`, from the names that each of its modules holds.
+
+    A module that lists its own name is given itself.
+    """
+    homes = {name: home for home, held in names.items() for name in held.split()}
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{package}.{homes[name]}")
+        return module if homes[name] == name else getattr(module, name)
+
+    return list(homes), find

@@ -73,6 +73,8 @@ def are_numbers(sheet: Sheet, name: str, rows: Array, few: int = 20) -> bool:
     column = cells.present(sheet, name)
     if column.dtype != "str":
         return bool(is_numeric_dtype(column))
+    if not cells.has_digits(column):
+        return False
     rows = rows[np.asarray(column.notna())[rows]]
     values, units, _ = parse(sheet, name)
     marked = np.asarray(column.str.fullmatch(r"[-+(]?\d[\d., ]*\)?"))

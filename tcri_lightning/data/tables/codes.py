@@ -1,5 +1,7 @@
 """Numbers that stand for a missing value, such as -999."""
 
+import statistics
+
 import numpy as np
 
 from tcri_lightning.data.tables.sheet import Array
@@ -29,11 +31,11 @@ def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
     found: list[float] = []
     if not len(values) or (len(values) > PLAIN_FROM and _has_plain_ends(values)):
         return found
-    distinct, counts = np.unique(values, return_counts=True)
+    distinct, counts = count_values(values)
     usual = np.zeros(len(distinct), dtype=bool)
     near = np.searchsorted(distinct, USUAL).clip(max=len(distinct) - 1)
     usual[near[distinct[near] == USUAL]] = True
-    often = max(MIN_REPEATS, 3 * np.median(counts[:: len(counts) // 1000 + 1]) + 1)
+    often = max(MIN_REPEATS, 3 * statistics.median(counts[:: len(counts) // 1000 + 1].tolist()) + 1)
     if (~usual).sum() > MIN_DISTINCT:
         rest, times = distinct[~usual], counts[~usual]
         for end, others in ((0, rest[1:]), (-1, rest[:-1])):
@@ -54,6 +56,13 @@ def find_codes(values: Array, known: list[float] | None = None) -> list[float]:
             if far or (code <= -99 and low >= 0):
                 found.append(code)
     return sorted(found)
+
+
+def count_values(values: Array) -> tuple[Array, Array]:
+    """The distinct values in order, and how often each occurs."""
+    ordered = values if (values[1:] >= values[:-1]).all() else np.sort(values)
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
+    return ordered[starts[:-1]], starts[1:] - starts[:-1]
 
 
 def quartiles(values: Array) -> list[float]:

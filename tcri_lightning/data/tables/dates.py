@@ -41,7 +41,7 @@ def days(sheet: Sheet, name: str, span: list[float] | None = None) -> Array:
     order = sheet.form.date_order
     for file in np.unique(sheet.file[dated & ~iso]):
         rows = dated & ~iso & (sheet.file == file)
-        fields = text[rows].str.extract(f"^{_NUMBERED}").astype(float).reindex(text.index)
+        fields = cells.extract(text[rows], f"^{_NUMBERED}").astype(float).reindex(text.index)
         shown = [key for key, at in (("dmy", 0), ("mdy", 1)) if (fields[at] > 12).any()]
         if not (order or shown):
             sheet.refuse(
@@ -64,7 +64,7 @@ def _full_years(sheet: Sheet, name: str, text: pd.Series, span: list[float] | No
     In training, the years are taken as one stretch, which starts after the longest run of unused
     ones and ends at most ten years from now. Later, each is the one nearest to that stretch.
     """
-    parts = text.str.extract(_SHORT_YEAR)
+    parts = cells.extract(text, _SHORT_YEAR)
     years = parts.year.astype(float)
     short, used = years.notna(), np.unique(years.dropna())
     if not len(used):

@@ -9,6 +9,7 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 
 from tcri_lightning.core.spec import FORMULA_ERRORS
 from tcri_lightning.data.tables import formats, limits, marks
+from tcri_lightning.data.tables.cells import among
 from tcri_lightning.data.tables.grid import Grid
 from tcri_lightning.data.tables.parts import Part
 from tcri_lightning.data.tables.sheet import Array, Format, Sheet, fold
@@ -108,19 +109,23 @@ def _add(sheet: Sheet, key: str, cells: pd.Series, verbatim: bool) -> None:
     words, stored = sheet.form.missing_words, _stored_numbers(cells)
     text = cells.astype("str").str.strip()
     if verbatim:
-        sheet.typed[key] = text.mask(text == "")
-    text = text.mask(text.str.lower().isin([word.lower() for word in words]))
+        sheet.typed[key] = _masked(text, among(text, [""]))
+    text = _masked(text, among(text.str.lower(), [word.lower() for word in words]))
     text = text.str.replace("^\N{MINUS SIGN}", "-", regex=True)
-    settled = marks.settle(text.mask(stored), sheet.form.decimal, sheet.marks[0])
-    text = settled.text.mask(stored, text)
+    settled = marks.settle(_masked(text, stored), sheet.form.decimal, sheet.marks[0])
+    text = settled.text.mask(stored, text) if stored.any() else settled.text
     if codes:
         text = text.mask(pd.to_numeric(text, errors="coerce").isin(codes))
     sheet.columns[key] = text
     if doubt := sheet.complaint(key, settled.unclear, settled.problem):
         sheet.doubts[key] = doubt
     problem = "is a formula's error. Mend the formula, list it in missing, or drop the column."
-    if fault := sheet.complaint(key, text.isin(FORMULA_ERRORS), problem):
+    if fault := sheet.complaint(key, among(text, FORMULA_ERRORS), problem):
         sheet.faults[key] = fault
+
+
+def _masked(cells: pd.Series, marked: Array) -> pd.Series:
+    return cells.mask(marked) if marked.any() else cells
 
 
 def _stored_numbers(cells: pd.Series) -> Array:

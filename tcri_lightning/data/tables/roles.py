@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_datetime64_any_dtype
 from torch import Tensor
 
 from tcri_lightning.data.tables import amounts, cells, dates
@@ -17,8 +16,7 @@ from tcri_lightning.errors import listing, require
 Role = Literal["identifier", "repeating"]
 SAMPLE = 5_000
 MIN_GROUPS = 4
-MAX_WANDERING = 15
-"""How many times over a copy's slips and rounding can take the target back across its range."""
+GLANCE = 64
 _BEINGS = "patient|pat|pt|subject|subj|participant|person|individual|user|customer|client|member"
 _BEINGS += "|student|employee|donor|animal|household|family|respondent|case|record"
 _PAPERS = "account|invoice|order|serial|sample|specimen|visit|encounter|admission|chart|file|row"
@@ -71,27 +69,27 @@ def _are_fractions(values: Array) -> bool:
 
 
 def _role(sheet: Sheet, name: str, rows: Array, envs: Array, y: Array) -> Role | None:
-    column = cells.present(sheet, name)
-    if column.dtype.kind == "f":
-        values = cells.maybe_numbers(column)[rows]
-        if _are_fractions(values[~np.isnan(values)]):
-            return None
-    column, named = column.iloc[rows], bool(_ID.fullmatch(_words(name)))
-    known = np.asarray(column.notna())
-    if is_datetime64_any_dtype(column) or not known.any():
+    column, words = cells.present(sheet, name), _words(name)
+    named, text = bool(_ID.fullmatch(words)), cells.is_text(column)
+    if column.dtype.kind == "M":
         return None
-    column, envs, y = column[known], envs[known], y[known]
-    values = cells.maybe_numbers(column)
-    if np.isnan(values).mean() <= 0.5:
+    values = None if text else cells.maybe_numbers(column)[rows]
+    known = np.asarray(column.notna())[rows] if values is None else ~np.isnan(values)
+    own, envs, y = rows[known], envs[known], y[known]
+    if not len(own) or (text and not named and len(column.iloc[own].unique()) <= FEW):
+        return None
+    values = cells.maybe_numbers(column.iloc[own]) if values is None else values[known]
+    if 2 * np.count_nonzero(np.isnan(values)) <= len(values):
         if _are_fractions(values):
             return None
         if not named:
-            counts = _counts_rows(_words(name), values, rows[known], envs, y)
-            return "identifier" if counts else None
+            return "identifier" if _counts_rows(words, values, own, envs, y) else None
     elif not named and (
-        column.str.fullmatch(dates.DATE).mean() > 0.5 or amounts.are_numbers(sheet, name, rows)
+        column.iloc[own].str.fullmatch(dates.DATE).mean() > 0.5
+        or amounts.are_numbers(sheet, name, rows)
     ):
         return None
+    column = column.iloc[own]
     codes, distinct = column.factorize()
     pairs = pd.DataFrame({"env": envs, "code": codes})
     sizes = pairs.value_counts()
@@ -116,9 +114,9 @@ def _counts_rows(words: str, values: Array, rows: Array, envs: Array, y: Array) 
     count, distinct = len(values), len(pd.unique(values))
     if distinct <= FEW or _MEASURE.search(words):
         return False
-    low, high = np.nanquantile(values, [0.01, 0.99], method="nearest")
-    first = np.nanmin(values)
+    first = np.fmin.reduce(values)
     if distinct >= 0.99 * count:
+        low, high = np.nanquantile(values, [0.01, 0.99], method="nearest")
         # So many draws from this range would give this many equal pairs.
         dense = count**2 / (2 * (high - low + 1)) > 7 + 3 * (count - distinct)
         # A short run from elsewhere than the start, such as 18 to 90, is a designed measurement.
@@ -127,9 +125,11 @@ def _counts_rows(words: str, values: Array, rows: Array, envs: Array, y: Array) 
             return True
         digits = low >= 1e6 and len(str(int(low))) == len(str(int(high)))
         return bool(digits and abs(pd.Series(values).rank().corr(pd.Series(y))) < 3 / count**0.5)
+    if not 0 <= first <= 1:
+        return False
     order = np.argsort(envs, kind="stable")
     within = np.diff(envs[order]) == 0
-    if not 0 <= first <= 1 or (np.diff(values[order])[within] == 1).mean() <= 0.9:
+    if (np.diff(values[order])[within] == 1).mean() <= 0.9:
         return False
     if distinct <= count / (2 * len(np.unique(envs))):
         return False
@@ -143,11 +143,11 @@ def refuse_copies(targets: list[str], columns: list[Column], raw: Tensor, table:
     rows = table.training[:: len(table.training) // (4 * SAMPLE) + 1]
     sample = raw[rows].numpy()
     for target, y in zip(targets, table.columns()[:, rows], strict=True):
-        classes = None if table.labels is None else len(pd.unique(y))
+        wanted, classes = len(pd.unique(y)), table.labels is not None
         copies = [
             column["name"]
             for column, values in zip(columns, sample.T, strict=True)
-            if column["kind"] != "date" and _copies(values, y, classes)
+            if column["kind"] != "date" and _copies(values, y, wanted, classes)
         ]
         require(
             not copies,
@@ -156,16 +156,21 @@ def refuse_copies(targets: list[str], columns: list[Column], raw: Tensor, table:
         )
 
 
-def _copies(values: Array, y: Array, classes: int | None) -> bool:
-    """Whether a column's raw values are the target under other labels, or on another scale."""
+def _copies(values: Array, y: Array, wanted: int, classes: bool) -> bool:
+    """Whether a column's raw values are the target under other labels, or on another scale.
+
+    `wanted` is the number of the target's distinct values.
+    """
     known = np.flatnonzero(~np.isnan(values))
     known = known[:: len(known) // SAMPLE + 1]
     if len(known) < FEW:
         return False
-    x, y = values[known].astype(float), y[known]
-    if classes and len(set(x[:FEW].tolist())) > classes + 2:
+    x, y, whole = values[known].astype(float), y[known], len(known) == len(y)
+    # A glance at some rows clears most columns.
+    glance = slice(None, None, len(x) // GLANCE + 1)
+    if classes and len(set(x[glance].tolist())) > wanted + 2:
         return False
-    levels, wanted = len(pd.unique(x)), len(pd.unique(y))
+    levels, wanted = len(pd.unique(x)), wanted if whole else len(pd.unique(y))
     if 1 < wanted <= levels <= wanted + 2 and wanted <= len(y) / 5:
         table = pd.crosstab(y, x).to_numpy()
         pure = (table.max(1) >= 0.99 * table.sum(1) - 1).all()
@@ -175,13 +180,16 @@ def _copies(values: Array, y: Array, classes: int | None) -> bool:
             return True
     if classes or min(levels, wanted) < 10:
         return False
-    order = np.argsort(x)
-    steps = np.diff(y[order])[np.diff(x[order]) > 0]
-    # Rounding aside, a copy's steps all go one way. This spares most columns the sorting below.
-    if min(steps[steps > 0].sum(), -steps[steps < 0].sum()) > MAX_WANDERING * np.ptp(y):
+    if _turns(x[glance], y[glance]) > min(levels // 2, GLANCE // 5):
         return False
     # Sorted by the column, such a target never turns back, but for a slip or two.
-    turns = [(np.diff(side[np.lexsort((side, x))]) < 0).sum() for side in (y, -y)]
+    if _turns(x, y) <= min(levels // 50, 5):
+        return True
     # Or rounding has made it turn, by a hair.
-    alike = abs(pd.Series(x).rank().corr(pd.Series(y).rank())) > 0.99999
-    return bool(alike or min(turns) <= min(levels // 50, 5))
+    return bool(abs(pd.Series(x).rank().corr(pd.Series(y).rank())) > 0.99999)
+
+
+def _turns(x: Array, y: Array) -> int:
+    """How often `y` goes against its direction, in the order of `x`."""
+    ordered = (side[np.lexsort((side, x))] for side in (y, -y))
+    return int(min(np.count_nonzero(side[1:] < side[:-1]) for side in ordered))

@@ -8,7 +8,7 @@ import torch
 
 from tcri_lightning.core.outliers import usual_range
 from tcri_lightning.data.tables import amounts, cells, dates
-from tcri_lightning.data.tables.codes import find_codes, quartiles
+from tcri_lightning.data.tables.codes import count_values, find_codes, quartiles
 from tcri_lightning.data.tables.sheet import Array, Sheet
 from tcri_lightning.errors import listing, require
 from tcri_lightning.functional.precision import compact_dtype
@@ -63,11 +63,13 @@ def infer_kind(sheet: Sheet, name: str, rows: Array) -> Kind:
     if not cells.is_text(column):
         return "date" if column.dtype.kind == "M" else "number"
     text = column.iloc[rows].dropna()
-    words = set(cells.categories(text.drop_duplicates()))
+    words = set(cells.tidied(text.factorize()[1]).tolist())
     if len(words) == 1 and cells.lone_marks(sheet, name)[rows].any():
         return "category"
     if words <= cells.TRUTH.keys():
         return "boolean" if words - {"0", "1"} else "number"
+    if not cells.has_digits(text):
+        return "category"
     if text.str.fullmatch(dates.DATE).mean() > 0.5:
         return "date"
     # Beside 0 and 1, a word is a stray one and not a third category.
@@ -83,8 +85,8 @@ def raw_values(sheet: Sheet, column: Column) -> Array:
         return dates.days(sheet, name, column.get("span"))
     known = cells.TRUTH if kind == "boolean" else {v: at for at, v in enumerate(column["levels"])}
     codes, distinct = sheet[name].factorize()
-    found = cells.categories(pd.Series(distinct)).map(known).to_numpy(float, na_value=np.nan)
-    return np.asarray(np.append(found, np.nan)[codes])
+    found = [known.get(label, np.nan) for label in cells.tidied(distinct).tolist()]
+    return np.array([*found, np.nan]).take(codes)
 
 
 def fit_column(
@@ -146,12 +148,8 @@ def _fit_number(column: Column, values: Array) -> None:
         column["reach"] = _rounded(mean - reach, mean + reach)
     if column.get("unit") == amounts.CLOCK and values.max() <= 24 and np.ptp(values) > 12:
         column["periods"] = [24.0]
-    if (
-        values[0] % 1 == 0
-        and len(np.unique(values[:1000])) <= MAX_LEVELS
-        and (values % 1 == 0).all()
-    ):
-        levels, counts = np.unique(values, return_counts=True)
+    if _few_whole(values[:: len(values) // 50 + 1]) and (values == np.floor(values)).all():
+        levels, counts = count_values(values)
         # Few whole numbers are often codes, such as an hour or a type of pain.
         if 2 < len(levels) <= min(MAX_LEVELS, len(values) / FEW):
             column["levels"], column["shares"] = levels.tolist(), (counts / len(values)).tolist()
@@ -165,17 +163,25 @@ def _fit_number(column: Column, values: Array) -> None:
         column["tail"] = _rounded(centre, high - low, 1 / spread)
 
 
+def _few_whole(sample: Array) -> bool:
+    return bool(sample[0] % 1 == 0) and len(set(sample.tolist())) <= MAX_LEVELS
+
+
 def _fit_category(sheet: Sheet, column: Column, rows: Array, envs: Array) -> Column | None:
     name = column["name"]
-    labels = cells.categories(cells.present_labels(sheet, name, rows).iloc[rows])
-    shares = labels.value_counts(normalize=True).sort_index()
+    codes, distinct = cells.present_labels(sheet, name, rows).iloc[rows].factorize()
+    merged, levels = pd.factorize(cells.tidied(distinct), sort=True)
+    codes, homes = merged[codes[codes >= 0]], envs[codes >= 0]
+    shares = np.bincount(codes) / len(codes)
     require(
         len(shares) <= MAX_CATEGORIES,
         f"Column {name!r} has {len(shares):,} categories, and the limit is {MAX_CATEGORIES:,}. "
         "List it in drop, name it as the group, or merge its rare values.",
     )
-    column["levels"], column["shares"] = list(shares.index), shares.tolist()
-    shared = pd.Series(envs).groupby(labels).nunique() > 1
+    column["levels"], column["shares"] = levels.tolist(), shares.tolist()
+    home = np.zeros(len(shares), dtype=homes.dtype)
+    home[codes] = homes
+    shared = np.bincount(codes, home[codes] != homes) > 0
     column["closed"] = bool(shares[shared].sum() > 0.9 or envs.min() == envs.max())
     return column if len(shares) > 1 else None
 

@@ -4,7 +4,6 @@ An error is the share of wrong classes, or the mean squared error. Each case tha
 rows draws them from the first half.
 """
 
-import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,8 +76,8 @@ def chains(seed: int, cache: Path) -> Iterator[tuple[str, Errors]]:
 
 def tables(tasks: Path, seed: int, cache: Path) -> Iterator[tuple[str, Errors]]:
     """Each test site of each real table."""
-    for name, task in json.loads(tasks.read_text(encoding="utf-8")).items():
-        path, target, env = tasks.parent / task.pop("path"), task["target"], task.get("env")
+    for name, task in harness.read_tasks(tasks).items():
+        path, target, env = task.pop("path"), task["target"], task.get("env")
         sheet = read_sheet(path, [target], Format(), [env] if env else [])
         frame = pd.DataFrame({sheet.names[key]: cells for key, cells in sheet.columns.items()})
         sites = frame[env] if env else pd.Series([Path(sheet.files[at]).stem for at in sheet.file])
@@ -132,7 +131,7 @@ def main() -> None:
     """Print the errors of one kind of data."""
     parser = harness.parser(__doc__)
     parser.add_argument("kind", choices=["chains", "tables", "digits"])
-    parser.add_argument("--tasks", type=Path, help="A JSON file of Table's options, by task.")
+    harness.add_tasks(parser, "--tasks")
     parser.add_argument("--root", default=DEFAULT_ROOT, help="The folder that holds MNIST.")
     parser.add_argument("--cache", type=Path, help="A folder that keeps the trained runs.")
     options = parser.parse_args()

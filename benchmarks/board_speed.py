@@ -4,7 +4,6 @@ A process in each checkout stays alive, and they take turns fit by fit. The diff
 than a busy machine's drift between whole processes.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -14,6 +13,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks import harness
 
 WORKER = """
 import json, sys, tempfile, time
@@ -36,14 +37,12 @@ def ask(worker: "subprocess.Popen[str]", line: str = "") -> str:
 
 def main() -> None:
     """Print the median of the pairs' ratios of CPU time."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
-    parser.add_argument("name")
+    parser = harness.one_table(__doc__)
     parser.add_argument("--before", type=Path, required=True, help="The other checkout.")
     parser.add_argument("--pairs", type=int, default=12)
     options = parser.parse_args()
-    task = json.loads(options.tasks.read_text(encoding="utf-8"))[options.name]
-    task["data"] = str((options.tasks.parent / task.pop("path")).resolve())
+    task = harness.read_tasks(options.tasks)[options.name]
+    task["data"] = str(task.pop("path").resolve())
     taken, workers = np.zeros((options.pairs, 2)), []
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())

@@ -5,10 +5,8 @@ A third of each training site's rows is kept from training. Files are drawn from
 rows, and from the test sites. Faults are planted in the columns that the model relies on.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -144,22 +142,19 @@ def _share(counts: Counter[bool]) -> str:
 def main() -> None:
     """Print each task's main shares, then all shares over all tasks."""
     parser = harness.parser(__doc__)
-    parser.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
+    harness.add_tasks(parser)
     parser.add_argument("names", nargs="*", help="By default all, and chain.")
     parser.add_argument(
         "--tuning", action="store_true", help="Let half the training sites stand in for test sites."
     )
     options = parser.parse_args()
-    tasks = json.loads(options.tasks.read_text(encoding="utf-8"))
+    tasks = harness.read_tasks(options.tasks)
     seeds = range(options.first_seed, options.first_seed + (options.seeds or 1))
     shown = ["any fault: named", "fresh rows: silent", "test sites: accepted"]
     print("task", *shown, sep=" | ")
     total: Tally = defaultdict(Counter)
     for name in options.names or [*tasks, "chain"]:
-        task = tasks.get(name) and tasks[name] | {
-            "path": options.tasks.parent / tasks[name]["path"]
-        }
-        jobs = [(name, task, seed, options.tuning) for seed in seeds]
+        jobs = [(name, tasks.get(name), seed, options.tuning) for seed in seeds]
         found = harness.each(measure, jobs, options.workers)
         own = {key: sum((each[key] for each in found), Counter[bool]()) for key in shown}
         print(name, *map(_share, own.values()), sep=" | ", flush=True)

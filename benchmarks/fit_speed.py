@@ -1,9 +1,8 @@
 """The time of default TCRI's fit of a table in release 0.1.0, over its time now."""
 
-import argparse
-import json
 from pathlib import Path
 
+from benchmarks import harness
 from benchmarks.audit_speed import TIMED, race
 
 NOW = "fit(sys.argv[1], **{options})"
@@ -16,14 +15,12 @@ RELEASE = (
 
 def main() -> None:
     """Print the median ratio of some rounds, in which the two take turns."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
-    parser.add_argument("name")
+    parser = harness.one_table(__doc__)
     parser.add_argument("--release", type=Path, required=True, help="A checkout of release 0.1.0.")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    task = json.loads(options.tasks.read_text(encoding="utf-8"))[options.name]
-    table = (options.tasks.parent / task.pop("path")).resolve()
+    task = harness.read_tasks(options.tasks)[options.name]
+    table = task.pop("path").resolve()
     jobs = [
         (
             TIMED.format(

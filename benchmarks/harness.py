@@ -66,12 +66,25 @@ def real_tables(
     made = parser(description)
     for name, text in flags.items():
         made.add_argument(f"--{name}", action="store_true", help=text)
-    made.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
+    add_tasks(made)
     made.add_argument("names", nargs="*", help="By default all but the Causal Chambers.")
     options = made.parse_args()
     tasks = read_tasks(options.tasks)
     names = options.names or [name for name in tasks if not name.startswith("chamber")]
     return options, {name: tasks[name] for name in names}
+
+
+def add_tasks(made: argparse.ArgumentParser, name: str = "tasks") -> None:
+    """Let a command line name the file that `read_tasks` takes."""
+    made.add_argument(name, type=Path, help="A JSON file of Table's options, by task.")
+
+
+def one_table(description: str | None) -> argparse.ArgumentParser:
+    """A command line that names a file of tasks, and one of them."""
+    made = argparse.ArgumentParser(description=description)
+    add_tasks(made)
+    made.add_argument("name")
+    return made
 
 
 def read_tasks(path: Path) -> dict[str, dict[str, Any]]:

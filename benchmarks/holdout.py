@@ -1,17 +1,17 @@
-"""Real data with each environment held out in turn, and every method at its defaults."""
+"""Real data with each environment held out in turn, and any method or LightGBM at its defaults."""
 
-from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from tcri_lightning.datamodules import ImageFolders, MultiEnvDataModule, Table
 
-from benchmarks import harness
+from benchmarks import harness, tables
 from tcri_lightning import algorithms
 
 BIKE = ["yr", "hr", "holiday", "weekday", "workingday", "weathersit"]
 BIKE += ["temp", "atemp", "hum", "windspeed"]
-SOURCES: dict[str, Callable[..., MultiEnvDataModule]] = {
+SOURCES: dict[str, partial[MultiEnvDataModule]] = {
     "heart": partial(Table, target="disease", env="hospital"),
     "bike": partial(Table, target="cnt", env="season", features=BIKE),
     "wine": partial(Table, target="quality"),
@@ -21,8 +21,19 @@ SOURCES: dict[str, Callable[..., MultiEnvDataModule]] = {
 }
 
 
+def _boosted(source: str, path: str, env: str, seed: int) -> dict[str, float]:
+    if source == "pacs":
+        raise SystemExit("LightGBM runs on the tables only.")
+    kind = "classification" if source == "heart" else "regression"
+    task = SOURCES[source].keywords | {"path": Path(path), "task": kind, "test_envs": [env]}
+    [error] = tables.boosted("LightGBM", task, seed)
+    return {"rmse": error**0.5} if kind == "regression" else {"accuracy": 1 - error}
+
+
 def scores(source: str, path: str, method: str, env: str, seed: int) -> dict[str, float]:
     """The scores on one held-out environment."""
+    if method == "LightGBM":
+        return _boosted(source, path, env, seed)
     run = harness.run(
         getattr(algorithms, method), partial(SOURCES[source], path, test_envs=[env]), seed
     )

@@ -85,7 +85,7 @@ def _sources(tasks: Path, mnist: Path) -> dict[str, dict[str, Any]]:
 def main() -> None:
     """Run the cells that the output lacks, the longest first, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
+    harness.add_tasks(parser)
     parser.add_argument("mnist", type=Path, help="The folder that holds MNIST/.")
     parser.add_argument("--output", type=Path, default=Path("methods.jsonl"))
     parser.add_argument("--table", action="store_true", help="Print the output, and run nothing.")

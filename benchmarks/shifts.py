@@ -1,15 +1,13 @@
 """Does TCRI, with its defaults, find what shifts: in random graphs, and in real tables?"""
 
-import json
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from tcri_lightning.datamodules import Table
 
-from benchmarks import graphs, harness
+from benchmarks import graphs, harness, tables
 from tcri_lightning.algorithms import ERM, TCRI
 
 
@@ -39,6 +37,9 @@ def table_error(options: dict[str, Any], name: str, seed: int, kind: str, share:
         options = options | {
             "path": pd.read_csv(options["path"]).sample(frac=share, random_state=seed)
         }
+    if name == "LightGBM":
+        errors = tables.boosted(name, options, seed)
+        return max(errors) if kind == "worst" else float(np.mean(errors))
     model = {"ERM": ERM, "TCRI": TCRI}[name]
     return _error(harness.run(model, partial(Table, **options), seed), kind)
 
@@ -57,13 +58,12 @@ def _graphs(options: Any) -> None:
 
 
 def _tables(options: Any) -> None:
-    tasks = json.loads(options.tasks.read_text(encoding="utf-8"))
+    tasks = harness.read_tasks(options.tasks)
     seeds = range(options.first_seed, options.first_seed + (options.seeds or 5))
     for name in options.names or tasks:
-        task = tasks[name] | {"path": options.tasks.parent / tasks[name]["path"]}
         cells = []
         for model in options.models:
-            jobs = [(task, model, seed, options.kind, options.share) for seed in seeds]
+            jobs = [(tasks[name], model, seed, options.kind, options.share) for seed in seeds]
             errors = harness.each(table_error, jobs, options.workers)
             cells.append(f"{model} {np.mean(errors):.4g} ({min(errors):.4g} to {max(errors):.4g})")
         print(f"{name}, {options.kind} test error:", *cells, flush=True)
@@ -74,8 +74,10 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("suite", choices=["graphs", "tables"])
     parser.add_argument("names", nargs="*", help="Families or tasks. By default all.")
-    parser.add_argument("--tasks", type=Path, help="A JSON file of Table's options, by task.")
-    parser.add_argument("--models", nargs="+", default=["ERM", "TCRI"], choices=["ERM", "TCRI"])
+    harness.add_tasks(parser, "--tasks")
+    parser.add_argument(
+        "--models", nargs="+", default=["ERM", "TCRI"], choices=["ERM", "TCRI", "LightGBM"]
+    )
     parser.add_argument("--kind", choices=["mean", "worst"], default="mean")
     parser.add_argument("--share", type=float, default=1.0, help="Of a table's rows.")
     options = parser.parse_args()

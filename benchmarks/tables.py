@@ -24,7 +24,9 @@ MANY_CLASSES_ITERATIONS = 200
 def read_frame(task: dict[str, Any]) -> tuple[pd.DataFrame, Any, Any]:
     """Inputs, targets and environments, read without this package."""
     path = task["path"]
-    if path.is_dir():
+    if isinstance(path, pd.DataFrame):
+        frame = path.copy()
+    elif path.is_dir():
         files = sorted(path.glob("*.csv"))
         frame = pd.concat([pd.read_csv(f, sep=";").assign(env=f.stem) for f in files])
     else:
@@ -33,7 +35,8 @@ def read_frame(task: dict[str, Any]) -> tuple[pd.DataFrame, Any, Any]:
     return frame[task.get("features", frame.columns)], y.to_numpy(), env.to_numpy()
 
 
-def _boosted(name: str, task: dict[str, Any], seed: int) -> list[float]:
+def boosted(name: str, task: dict[str, Any], seed: int) -> list[float]:
+    """LightGBM's or CatBoost's MSE or error rate in each test environment."""
     x, y, env = read_frame(task)
     text, regression = (
         list(x.select_dtypes(exclude=["number", "bool"])),
@@ -74,7 +77,7 @@ def measure(task: dict[str, Any], seed: int, models: list[str]) -> list[tuple[fl
         if not ours:
             import_module(name.lower())
         start = time.process_time()
-        errors = (_ours if ours else _boosted)(name, task, seed)
+        errors = (_ours if ours else boosted)(name, task, seed)
         found.append((float(np.mean(errors)), max(errors), time.process_time() - start))
     return found
 

@@ -10,7 +10,6 @@ in most tables and by 1% in the geometric mean. It beats random search if it win
 The held-out sites are every third training site, so the tasks' own test sites are never read.
 """
 
-import json
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -50,10 +49,10 @@ class Tabulated(NamedTuple):
 def sources(tasks: Path, seed: int) -> dict[str, MultiEnvDataModule]:
     """The chain, and real tables without their test sites."""
     found: dict[str, MultiEnvDataModule] = {"chain": CausalChain(test_count=5, seed=seed)}
-    described = json.loads(tasks.read_text(encoding="utf-8"))
+    described = harness.read_tasks(tasks)
     for name in TABLES:
         task = described[name]
-        frame = pd.read_csv(tasks.parent / task["path"])
+        frame = pd.read_csv(task["path"])
         sites = frame[task["env"]].astype(str)
         known = sorted(set(sites) - set(task["test_envs"]))
         own = {"path": frame[sites.isin(known)], "test_envs": known[2::3], "seed": seed}
@@ -157,7 +156,7 @@ def replay(
 def main() -> None:
     """Print each table's held-out error of TPE over random search's, then the verdict."""
     parser = harness.parser(__doc__)
-    parser.add_argument("tasks", type=Path, help="A JSON file of Table's options, by task.")
+    harness.add_tasks(parser)
     parser.add_argument("cache", type=Path, help="A folder that keeps the trials.")
     options = parser.parse_args()
     first, found = options.first_seed, []

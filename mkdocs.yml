@@ -1,27 +1,35 @@
 site_name: tcri-lightning
 theme: readthedocs
 nav:
-  - index.md
-  - data.md
-  - datasets.md
-  - audit.md
-  - python.md
-  - lightning.md
-  - methods.md
-  - learner.md
-  - shortcuts.md
-  - groups.md
-  - choosing.md
-  - runs.md
-  - check.md
-  - adapt.md
-  - uncertainty.md
-  - explain.md
-  - monitoring.md
-  - scaling.md
-  - results.md
-  - architecture.md
-  - api.md
+  - Start: index.md
+  - From audit to adaptation:
+      - data.md
+      - audit.md
+      - runs.md
+      - check.md
+      - adapt.md
+  - Going further:
+      - uncertainty.md
+      - choosing.md
+      - shortcuts.md
+      - explain.md
+      - groups.md
+      - python.md
+      - lightning.md
+      - monitoring.md
+      - scaling.md
+  - How it works:
+      - tcri.md
+      - search.md
+      - methods.md
+      - learner.md
+  - Evidence:
+      - results.md
+      - speed.md
+      - datasets.md
+  - Reference:
+      - architecture.md
+      - api.md
 markdown_extensions:
   - fenced_code
   - tables

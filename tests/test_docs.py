@@ -11,6 +11,7 @@ import nbformat
 import pytest
 from helpers import ROOT, patients
 
+import tcri_lightning
 from tcri_lightning.api import trainers
 
 BLOCK = re.compile(r"(?<!-->\n)^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -19,6 +20,7 @@ PAGES = [
     for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if BLOCK.search(p.read_text("utf-8"))
 ]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,11 +41,41 @@ def test_examples(page, tcri, monkeypatch):
     assert ran
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path, fake_mnist):
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook(path, request):
     book = nbformat.read(path, as_version=4)
-    assert book.cells[1].source.startswith("STEPS")
-    book.cells[1].source = f"STEPS, SEEDS, TRIALS, ROOT = 20, 1, 1, {str(fake_mnist)!r}"
+    settings = book.cells[1]
+    assert "STEPS" in settings.source
+    small = {"ROWS": 200, "STEPS": 20, "TRIALS": 1, "SEEDS": 1}
+    if "PHOTOS" in settings.source:
+        photos, (name, weights) = map(request.getfixturevalue, ("photos", "tiny_timm"))
+        frozen = {"frozen_backbone": name, "frozen_weights": str(weights), "cache": "features"}
+        small |= {"PHOTOS": str(photos), "CLASSES": ["blue", "red"]}
+        small["FROZEN"] = frozen | {"image_size": 32}
+    settings.source = f"globals().update({small!r})"
     nbclient.execute(book, timeout=600)
-    outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert any("image/png" in output.get("data", {}) for output in outputs(book))
+
+
+def outputs(book):
+    return [output for cell in book.cells for output in cell.get("outputs", [])]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_saved_with_small_clean_outputs(path):
+    book = nbformat.read(path, as_version=4)
+    counts = [cell.execution_count for cell in book.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)), "Run all cells once, in order."
+    assert outputs(book) and path.stat().st_size < 150_000
+    for output in outputs(book):
+        assert output.output_type != "error" and output.get("name") != "stderr"
+        text = output.get("text") or output.data["text/plain"]
+        assert not re.search(r"(?<![\w.])/\w+/", text), "An output holds an absolute path."
+
+
+def test_the_reference_says_what_imports_from_the_root():
+    preface, entries = (ROOT / "docs/api.md").read_text("utf-8").split("##", 1)
+    names = set(re.findall(r"^::: .*\.(\w+)$", entries, re.MULTILINE))
+    exceptions = set(re.findall(r"`([A-Z]\w+)`", preface))
+    assert names - set(tcri_lightning.__all__) == exceptions
+    assert set(tcri_lightning.__all__) - names == {"UserError"}

@@ -13,6 +13,7 @@ from helpers import ROOT, patients
 
 import tcri_lightning
 from tcri_lightning.api import trainers
+from tcri_lightning.backbones import ensemble
 
 BLOCK = re.compile(r"(?<!-->\n)^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -26,6 +27,7 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tcri, monkeypatch):
     monkeypatch.setattr(trainers, "DEFAULT_STEPS", 10)
+    monkeypatch.setattr(ensemble, "MOST_STEPS", 20)
     table = patients().rename(columns={"site": "hospital", "ill": "disease"})
     table.to_csv("patients.csv", index=False)
     table.drop(columns=["hospital", "disease"]).to_csv("new.csv", index=False)

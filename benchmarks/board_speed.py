@@ -37,16 +37,12 @@ def ask(worker: "subprocess.Popen[str]", line: str = "") -> str:
 
 def main() -> None:
     """Print the median of the pairs' ratios of CPU time."""
-    parser = harness.one_table(__doc__)
-    parser.add_argument("--before", type=Path, required=True, help="The other checkout.")
-    parser.add_argument("--pairs", type=int, default=12)
-    options = parser.parse_args()
-    task = harness.read_tasks(options.tasks)[options.name]
-    task["data"] = str(task.pop("path").resolve())
-    taken, workers = np.zeros((options.pairs, 2)), []
+    task, other, pairs = harness.race_on_table(__doc__, "--before", rounds=12)
+    task["data"] = str(task.pop("path"))
+    taken, workers = np.zeros((pairs, 2)), []
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        for checkout in (Path(__file__).resolve().parents[1], options.before.resolve()):
+        for checkout in (Path(__file__).resolve().parents[1], other):
             env = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
             command, pipe = [sys.executable, "-c", WORKER], subprocess.PIPE
             worker = subprocess.Popen(
@@ -55,7 +51,7 @@ def main() -> None:
             workers.append(stack.enter_context(worker))
             if not Path(ask(worker)).is_relative_to(checkout):
                 raise SystemExit(f"{checkout} holds no tcri_lightning.")
-        for pair in range(options.pairs):
+        for pair in range(pairs):
             for at in (pair % 2, 1 - pair % 2):
                 taken[pair, at] = float(ask(workers[at], json.dumps(task) + "\n"))
     now, before = np.median(taken, 0)

@@ -15,12 +15,8 @@ RELEASE = (
 
 def main() -> None:
     """Print the median ratio of some rounds, in which the two take turns."""
-    parser = harness.one_table(__doc__)
-    parser.add_argument("--release", type=Path, required=True, help="A checkout of release 0.1.0.")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    task = harness.read_tasks(options.tasks)[options.name]
-    table = task.pop("path").resolve()
+    task, release, rounds = harness.race_on_table(__doc__, "--release", rounds=3)
+    table = task.pop("path")
     jobs = [
         (
             TIMED.format(
@@ -29,11 +25,11 @@ def main() -> None:
             at,
         )
         for name, work, at in (
-            ("TCRI", RELEASE, options.release.resolve()),
+            ("TCRI", RELEASE, release),
             ("fit", NOW, Path(__file__).resolve().parents[1]),
         )
     ]
-    found = race(jobs, table, options.rounds)
+    found = race(jobs, table, rounds)
     print("release {:.1f} s, now {:.1f} s, {:.1f} times faster".format(*found))
 
 

@@ -79,12 +79,18 @@ def add_tasks(made: argparse.ArgumentParser, name: str = "tasks") -> None:
     made.add_argument(name, type=Path, help="A JSON file of Table's options, by task.")
 
 
-def one_table(description: str | None) -> argparse.ArgumentParser:
-    """A command line that names a file of tasks, and one of them."""
+def race_on_table(
+    description: str | None, other: str, rounds: int
+) -> tuple[dict[str, Any], Path, int]:
+    """From the command line: one task, the checkout that `other` names, and how many turns."""
     made = argparse.ArgumentParser(description=description)
     add_tasks(made)
     made.add_argument("name")
-    return made
+    made.add_argument(other, dest="other", type=Path, required=True, help="The other checkout.")
+    made.add_argument("--rounds", type=int, default=rounds)
+    options = made.parse_args()
+    task = read_tasks(options.tasks.resolve())[options.name]
+    return task, options.other.resolve(), options.rounds
 
 
 def read_tasks(path: Path) -> dict[str, dict[str, Any]]:

@@ -2,16 +2,17 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tcri_lightning.datamodules import ImageFolders, MultiEnvDataModule, Table
+from tcri_lightning.datamodules import ImageFolders, Table
 
 from benchmarks import harness, tables
 from tcri_lightning import algorithms
 
 BIKE = ["yr", "hr", "holiday", "weekday", "workingday", "weathersit"]
 BIKE += ["temp", "atemp", "hum", "windspeed"]
-SOURCES: dict[str, partial[MultiEnvDataModule]] = {
+SOURCES: dict[str, partial[Any]] = {
     "heart": partial(Table, target="disease", env="hospital"),
     "bike": partial(Table, target="cnt", env="season", features=BIKE),
     "wine": partial(Table, target="quality"),

@@ -45,9 +45,25 @@ def limit(freedom: Tensor | int, tests: Tensor | int = 1) -> Tensor:
     return torch.as_tensor(scipy.special.chdtri(degrees, FALSE_ALARMS / count))
 
 
-def differences(values: Tensor, env: Tensor, cluster: Tensor | None, tests: int = 1) -> Tensor:
-    """For each column, its statistic over the level that noise reaches in `tests` tries."""
-    centred, counts = values - values.mean(0), env.bincount().double()[:, None]
+def differences(
+    values: Tensor,
+    env: Tensor,
+    cluster: Tensor | None,
+    tests: Tensor | int = 1,
+    known: Tensor | None = None,
+) -> Tensor:
+    """For each column, its statistic over the level that noise reaches in `tests` tries.
+
+    If `known` is given, only the values that it marks with 1 count.
+    """
+    freedom: Tensor | int
+    if known is None:
+        centred, counts = values - values.mean(0), env.bincount().double()[:, None]
+        variance, freedom = centred.var(0), len(counts) - 1
+    else:
+        counts = by_site(known, env)
+        centred = (values - (values * known).sum(0) / counts.sum(0)) * known
+        variance, freedom = centred.square().sum(0) / (counts.sum(0) - 1), (counts > 0).sum(0) - 1
     # A site whose values are all alike, as rare ones often are, could still have had others.
-    noise = torch.maximum(clustered_squares(centred, env, cluster), counts * centred.var(0))
-    return heterogeneity(by_site(centred, env), counts, noise) / limit(len(counts) - 1, tests)
+    noise = torch.maximum(clustered_squares(centred, env, cluster), counts * variance)
+    return heterogeneity(by_site(centred, env), counts, noise) / limit(freedom, tests)

@@ -290,3 +290,18 @@ def test_cross_validation_gets_a_number_for_every_row():
     with pytest.warns(UserWarning, match="'chol' looks like other units"):
         scores = cross_val_score(estimator, x, y, groups=frame.site, cv=LeaveOneGroupOut())
     assert np.isfinite(scores).all()
+
+
+def test_other_units_make_no_code_look_swapped():
+    generator = torch.Generator().manual_seed(0)
+
+    def tied(count):
+        """Two numbers that rise with a code. Their difference tells it best."""
+        code = (torch.rand(count, generator=generator) < 0.5).float()
+        level = 100 + 10 * torch.randn(count, generator=generator) + 8 * code
+        higher = level + 4 * code + 3 * torch.randn(count, generator=generator)
+        return torch.stack([code, level, higher], 1)
+
+    profile = fit_profile(tied(3000), torch.arange(3000) % 3, ["boolean", "number", "number"])
+    found = find_troubles(profile, tied(1000) * torch.tensor([1, 1, 0.01]), {})
+    assert {at: [trouble.kind for trouble in own] for at, own in found.items()} == {2: ["units"]}

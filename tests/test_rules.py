@@ -5,6 +5,7 @@ import pytest
 
 from tcri_lightning.errors import UserError
 from tcri_lightning.experiments import rules, tables, uncertainty
+from tcri_lightning.experiments.findings import conclusion
 from tcri_lightning.experiments.rules import Candidate
 from tcri_lightning.experiments.spaces import draw, read_spaces
 
@@ -90,3 +91,9 @@ def test_names_are_escaped_for_each_format():
     assert r"| a\|b\_c | 50% &amp; &lt;i>\\x |" in tables.as_markdown("", rows)
     latex = tables.as_latex("", rows)
     assert r"a\textbar{}b\_c & 50\% \& \textless{}i\textgreater{}\textbackslash{}x \\" in latex
+
+
+@pytest.mark.parametrize(("gain", "said"), [(7.2, "too few seeds"), (0.3, "Nothing beats ERM")])
+def test_a_large_gain_on_few_seeds_is_not_called_nothing(gain, said):
+    found = {"gain_over_erm": {"mean": {"value": gain, "error": 0.23}}, "beats_erm": []}
+    assert said in conclusion({"ERM": {}, "TCRI": found}, "test")

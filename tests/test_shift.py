@@ -10,7 +10,7 @@ import torch
 from helpers import ROOT, fit, patients, read_json, table_options
 from test_tables import saved, write
 
-from tcri_lightning import TCRI, FromDatasets, Table, audit
+from tcri_lightning import TCRI, FromDatasets, ImageFolders, Table, UserError, audit
 from tcri_lightning.experiments import uncertainty
 
 sys.path.append(str(ROOT))
@@ -152,3 +152,10 @@ def test_an_audit_replaces_only_an_audit(tcri, csv):
     tcri(*words)
     Path("audit/audit.json").unlink()
     assert "not an audit's" in tcri(*words, status=2)
+
+
+def test_an_audit_gives_no_advice_on_the_features_of_images(photos, tiny_timm):
+    name, weights = tiny_timm
+    data = ImageFolders(photos, frozen_backbone=name, frozen_weights=weights, cache="cache")
+    with pytest.raises(UserError, match="For images, fit TCRI"):
+        audit(data)

@@ -51,7 +51,11 @@ class Audit:
 def run_audit(data: MultiEnvDataModule, guard: float, folder: Path | None) -> Audit:
     """Audit the training environments, and write the report into `folder` if there is one."""
     spec, task, size = data.spec, task_of(data.spec), sample_rows(data.spec)
-    require(len(spec["input_shape"]) == 1, "audit takes tables and other flat inputs.")
+    # A shortcut is spread over all of a backbone's features, so judging each would miss it.
+    require(
+        len(spec["input_shape"]) == 1 and not spec["inputs"].get("frozen_backbone"),
+        "audit takes tables and other flat inputs. For images, fit TCRI and read its verdict.",
+    )
     require(guard >= 0, f"guard cannot be negative, as {guard} is.")
     x, y, env = data.train_sample(size)
     rows = Evidence(

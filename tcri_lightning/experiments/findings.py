@@ -7,6 +7,9 @@ from tcri_lightning.errors import listing
 from tcri_lightning.experiments.references import CONSTANT
 from tcri_lightning.experiments.wording import metric_text
 
+FAR_AHEAD = 4
+"""Standard errors that only the doubt about a few seeds' spread can outweigh."""
+
 
 def conclusion(methods: dict[str, Any], split: str) -> str:
     """How the methods stand against ERM."""
@@ -23,6 +26,16 @@ def conclusion(methods: dict[str, Any], split: str) -> str:
     }
     where = {"worst": "in the worst environment", "mean": "on average"}
     said = [f"{where[kind]}: {listing(names, 99)}" for kind, names in better.items() if names]
+    ahead = [
+        name
+        for name, found in methods.items()
+        if any(g["value"] > FAR_AHEAD * g["error"] for g in found.get("gain_over_erm", {}).values())
+    ]
+    if ahead and not said:
+        return (
+            f"Ahead of ERM, but on too few seeds to rule out noise: {listing(ahead, 99)}. Run the "
+            "comparison again with more seeds."
+        )
     if not said:
         return (
             "Nothing beats ERM beyond noise among the methods, on average or in the worst "

@@ -102,7 +102,10 @@ def check_rows(model: Algorithm, request: Request) -> Check:
     if disagreement and disagreement["unusual"]:
         findings.append({"kind": "disagreement", "message": said})
     if not (columns or findings):
-        summary.append(f"Nothing sets these {rows:,} row(s) apart from the training sites.")
+        summary.append(
+            f"Nothing sets these {rows:,} row(s) apart from the training sites. Only labels can "
+            "show whether the inputs relate to the target as they do there."
+        )
     empty = int(guard.empty.sum())
     if empty or far:
         summary.append(

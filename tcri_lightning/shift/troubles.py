@@ -51,7 +51,10 @@ def find_troubles(
     surprise = share_surprise(shares, rows * independent, profile.bounds.double())
     needed = needed_surprise(len(profile.kinds))
     conversions = profile.conversions(cells)
-    swaps = find_swaps(cells, profile.swaps, independent, needed) if profile.swaps else {}
+    usual_units = cells.clone() if conversions else cells
+    for at, conversion in conversions.items():
+        usual_units[:, at] = conversion.undo(cells[:, at])
+    swaps = find_swaps(usual_units, profile.swaps, independent, needed) if profile.swaps else {}
     found = {}
     for at, kind in enumerate(profile.kinds):
         own, usual, odd = shares[:, at].tolist(), profile.shares[:, at].tolist(), surprise[:, at]
@@ -110,7 +113,7 @@ def mended(profile: Profile, at: int, values: Tensor, troubles: list[Trouble]) -
     draws = torch.rand(len(values), generator=generator, dtype=torch.float64)
     for trouble in troubles:
         if trouble.conversion:
-            values = (values - trouble.conversion.offset) / trouble.conversion.gain
+            values = trouble.conversion.undo(values)
         elif trouble.kind == "codes":
             values = swapped(values, *trouble.codes)
         elif trouble.kind == "shifted":

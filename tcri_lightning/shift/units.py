@@ -70,6 +70,10 @@ class Conversion(NamedTuple):
     offset: float = 0.0
     name: str | None = None
 
+    def undo(self, values: Tensor) -> Tensor:
+        """New values in training's units."""
+        return (values - self.offset) / self.gain
+
     @property
     def vast(self) -> bool:
         """Whether it is more than real sites differ by, whatever their other columns do."""

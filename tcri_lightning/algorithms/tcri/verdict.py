@@ -23,6 +23,7 @@ _SEPARATION = {
     False: "The branches did not separate: given the target, they are still correlated.",
     None: "The search found no inputs that are worth dropping, so no branches were trained.",
 }
+_UNMARKED = "The general branch was trained so that it gains nothing by reading what shifts."
 
 
 def figures(gap: Gap) -> Figure:
@@ -69,7 +70,7 @@ def find_verdict(
         else "The training environments do not differ enough to tell a cause from an effect. A "
         f"shift that adds less than {smallest:.1%} to their error could not have been seen.",
         *(_mark(each, predictor == "general") for each in shortcuts),
-        _SEPARATION[separated],
+        _UNMARKED if shortcuts and predictor == "general" else _SEPARATION[separated],
         _predicting(predictor, divided),
         said,
     ]

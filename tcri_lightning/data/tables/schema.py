@@ -86,7 +86,7 @@ def raw_values(sheet: Sheet, column: Column) -> Array:
     known = cells.TRUTH if kind == "boolean" else {v: at for at, v in enumerate(column["levels"])}
     codes, distinct = sheet[name].factorize()
     found = [known.get(label, np.nan) for label in cells.tidied(distinct).tolist()]
-    return np.array([*found, np.nan]).take(codes)
+    return np.asarray(np.array([*found, np.nan])[codes])
 
 
 def fit_column(

@@ -65,6 +65,12 @@ def serve_from(trainer: Trainer, data: Any) -> None:
     trainer.fit_loop.epoch_loop.val_loop._data_source.instance = data.val_dataloader()
 
 
+def validation_loader(trainer: Trainer) -> Any:
+    """The loader with which this `fit` has validated, or None. Its workers are still running."""
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return None if combined is None else combined.iterables
+
+
 def place_loops(checkpoint: dict[str, Any], trainer: Trainer, epoch_steps: int) -> None:
     """Set a checkpoint's place in the loops from its step alone.
 

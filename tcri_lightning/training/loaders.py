@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 from tcri_lightning.data.datasets import Source
+from tcri_lightning.data.transfer import to_device
 from tcri_lightning.datamodules import FromDatasets
 from tcri_lightning.errors import require
+from tcri_lightning.functional.devices import has_float64
 from tcri_lightning.training import internals
 
 _WHOLE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
@@ -55,6 +58,19 @@ def adopt(trainer: Trainer) -> FromDatasets:
     )
     internals.serve_from(trainer, made)
     return made
+
+
+def move_own_batches(model: LightningModule) -> None:
+    """On a device without float64, move a user's batches as ours are, unless a hook does.
+
+    Were this a method, Lightning would warn of it whenever there is a DataModule.
+    """
+    hook, trainer = "transfer_batch_to_device", model.trainer
+    if vars(model).get(hook) is to_device:
+        del vars(model)[hook]
+    hooked = any(is_overridden(hook, each) for each in (model, internals.datamodule(trainer)))
+    if not hooked and not has_float64(trainer.strategy.root_device):
+        vars(model)[hook] = to_device
 
 
 def _source(name: str, loader: Any) -> Source:

@@ -297,7 +297,8 @@ class Algorithm(Averager):
         self.step_envs, self._fold = list(batch), torch.stack(folds) if folds else None
         y = torch.stack([part.y for part in batch.values()])
         inputs = [part.x for part in batch.values()]
-        loss, risks = self.run_step(inputs, self.task.encode(y, cast(torch.dtype, self.dtype)))
+        y = self.task.encode(y, cast(torch.dtype, self.dtype)).to(self.device)
+        loss, risks = self.run_step(inputs, y)
         self._finite = loss.detach().isfinite() & self._finite
         # Logging costs more than a small model's step, so log only what will be written.
         trainer = internals.attached(self)

@@ -191,7 +191,9 @@ class Builder(LightningModule):
         self.sample = sample
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive(self.seed, "weights"))
-            self.network = self.new_network(self.given_backbone)
+            # Networks meet their first rows on the CPU, and the Trainer moves them afterwards.
+            own = self.given_backbone
+            self.network = self.new_network(None if own is None else own.cpu())
             self.build_extras()
         self.sample = self.members = None
         if saved.get("members"):

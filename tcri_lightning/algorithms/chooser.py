@@ -269,7 +269,7 @@ class Chooser(Placer):
         """A validation outside Lightning's loop, of weights that it has not seen."""
         trainer = self.trainer
         with evaluating(self):
-            for batch in self.data.pages("val"):
+            for batch in internals.validation_loader(trainer) or self.data.pages("val"):
                 batch = trainer.precision_plugin.convert_input(batch)
                 with trainer.precision_plugin.forward_context():
                     self.validation_step(trainer.strategy.batch_to_device(batch))

@@ -41,7 +41,7 @@ class Placer(Predictor):
 
     @torch.no_grad()
     def _standardized(self, x: Tensor) -> Tensor:
-        standardized: Tensor = self.network.front(x.to(self.device))
+        standardized: Tensor = self.network.front(x.to(self.network.temperature))
         return standardized.cpu()
 
     def build(

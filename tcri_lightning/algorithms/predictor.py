@@ -50,6 +50,10 @@ class Predictor(Builder):
             return self.network
         return Whole(self.network, self.adapted.adapter, self.readers())
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        loaders.move_own_batches(self)
+
     def _require_built(self) -> None:
         require(self.built, "This model is untrained. Fit it, or load a run.")
 
@@ -88,7 +92,7 @@ class Predictor(Builder):
         y = y.flatten() if y[0].numel() == 1 else y
         indexed = any(isinstance(label, str) for label in self.task.classes)
         y = y.long() if indexed else self.task.prepare(y, None)
-        return EnvBatch(x, y, torch.full([len(y)], loader, device=y.device))
+        return EnvBatch(x, y, torch.full([len(y)], loader, device=self.device))
 
     def evaluate(self, rows: EnvBatch, fold: Tensor | None) -> Tensor:
         """The outputs to collect in validation and testing, with the predictor's first."""
@@ -109,7 +113,7 @@ class Predictor(Builder):
         outputs, y, env = widen(self.evaluate(rows, fold_of(batch))), rows.y, rows.env
         self.collected.update(outputs, y, env)
         outputs, known = self.predicting(outputs), self.task.known(y)
-        encoded = self.task.encode(y[known], outputs.dtype)
+        encoded = self.task.encode(y[known], outputs.dtype).to(self.device)
         with torch.autocast(self.device.type, enabled=False):
             loss = self.task.risks(outputs[None, known], encoded[None])[0]
         return {"loss": loss, "predictions": self.task.decode(outputs), "y": y, "env": env}

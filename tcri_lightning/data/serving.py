@@ -20,7 +20,9 @@ from tcri_lightning.data.balancing import repeated
 from tcri_lightning.data.loading import Counter, Pages, Steps
 from tcri_lightning.data.rows import Extracted, Rows
 from tcri_lightning.data.splits import split_environments, too_small
+from tcri_lightning.data.transfer import to_device
 from tcri_lightning.errors import require
+from tcri_lightning.progress import slow_progress
 from tcri_lightning.seeds import derive
 
 SMALL_BATCH = 32
@@ -98,7 +100,7 @@ class ServesRows(LightningDataModule):
         """`sample_pages` of the reserved rows, with any weights that balance an attribute."""
         drawn = self._drawn(rows, self._reserving()[1])
         pages, balance = Pages(drawn, self._page_size()), _joined(drawn, "balance")
-        for at in range(len(pages)):
+        for at in _counted(pages):
             x, y, env = pages[at]
             weights = None if balance is None else balance.split(pages.size)[at]
             yield FoldBatch(x, y, None, env, weights)
@@ -200,7 +202,7 @@ class ServesRows(LightningDataModule):
         if split == "train" and _joined(self.grouped(split), "balance") is not None:
             envs = repeated(self.grouped(split))
         pages = Pages(self._drawn(rows, envs), self._page_size())
-        return (EnvBatch(*pages[at]) for at in range(len(pages)))
+        return (EnvBatch(*pages[at]) for at in _counted(pages))
 
     def fold_sample(self, rows: int) -> FoldBatch:
         """A sample like `train_sample`, of the rows that training steps draw from."""
@@ -270,9 +272,7 @@ class ServesRows(LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if device.type == "cpu":
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return to_device(batch, device)
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self.pages("val")
@@ -317,6 +317,10 @@ def _joined(envs: dict[str, Rows], field: str) -> Tensor | None:
     """A field of all rows, if every environment has it."""
     each = [getattr(rows, field) for rows in envs.values()]
     return torch.cat(each) if each and all(values is not None for values in each) else None
+
+
+def _counted(pages: Pages) -> Iterator[int]:
+    yield from slow_progress("Reading a sample", iterable=range(len(pages)), unit="batch")
 
 
 def _unchanged(item: Any) -> Any:

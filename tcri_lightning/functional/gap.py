@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tcri_lightning.functional.devices import beside_float64
 from tcri_lightning.functional.losses import losses
 from tcri_lightning.functional.precision import full_precision
 
@@ -53,7 +54,9 @@ def invariance_gap(
     scores = scores.unsqueeze(-1) if scores.ndim == 2 else scores
     if y.is_floating_point():
         return _gaussian_gap(scores[:, 0], y.to(scores.dtype), env, envs, mean_only)
-    return _logistic_gap(scores.double(), y, env, envs)
+    x, y, env = map(beside_float64, (scores, y, env))
+    found = _logistic_gap(x.double(), y, env, envs)
+    return found if x is scores else Gap(*(figure.float().to(scores.device) for figure in found))
 
 
 def _standardize(x: Tensor) -> Tensor:

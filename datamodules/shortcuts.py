@@ -13,15 +13,17 @@ from tcri_lightning.data.attributes import MAX_VALUES
 from tcri_lightning.data.images import folders, frozen, pixels
 from tcri_lightning.data.images.digits import DEFAULT_ROOT, read_digits
 from tcri_lightning.data.images.marks import Mark, Painted, Stored
+from tcri_lightning.data.images.source import Extracts
 from tcri_lightning.data.rows import LazyInputs, Rows, checksum
 from tcri_lightning.data.simulated import Simulated
 from tcri_lightning.errors import require, unknown
+from tcri_lightning.progress import slow_progress
 
 MAX_STORED_BYTES = 2**30
 MAX_CLASSES = 100
 
 
-class Shortcuts(Simulated):
+class Shortcuts(Simulated, Extracts):
     """Deals images into sites at random, and paints marks that agree with the class by site.
 
     A mark has a variant for each class. An image gets its own class's with the site's agreement,
@@ -120,7 +122,7 @@ class Shortcuts(Simulated):
         files = pixels.ImageInputs(paths, self.side)
         if self.frozen_backbone or 3 * self.side**2 * len(paths) > MAX_STORED_BYTES:
             return files
-        batches = torch.arange(len(paths)).split(frozen.SHARD)
+        batches = slow_progress("Reading images", iterable=torch.arange(len(paths)).split(64))
         return Stored(torch.cat([Stored.pack(files.read(rows, None)) for rows in batches]))
 
     def load(self) -> dict[str, Rows]:
@@ -179,23 +181,18 @@ class Shortcuts(Simulated):
         return [(*what, *row) for row in zip(stamps, *painted, strict=True)]
 
     def fit_inputs(self, train: dict[str, Rows]) -> dict[str, Any]:
-        if name := self.frozen_backbone:
-            self.frozen = frozen.pretrained_weights(name, 3, self.side, self.frozen_weights)
         return {
             "kind": "images",
             "size": self.side,
             "bands": None,
             "column": "path",
-            "frozen_backbone": name,
-            "half_precision": len(self.painted.source) >= frozen.HALF_PRECISION_IMAGES,
+            **self.fit_frozen(len(self.painted.source), 3, self.side),
             "targets": [],
         }
 
     def encode_inputs(self, rows: Rows, inputs: dict[str, Any]) -> Rows:
         if self.extracted is None and inputs["frozen_backbone"]:
-            self.extracted = frozen.extract(
-                self.painted, self._stamps, inputs, self.frozen, self.cache
-            )
+            self.extracted = self.extract(self.painted, self._stamps, inputs)
         return replace(rows, x=self.extracted.features if self.extracted else self.painted)
 
     def digest(self, rows: Rows) -> int:

@@ -1,12 +1,15 @@
 """Spawrious: four breeds of dog, in places that give them away in training."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from tcri_lightning.datamodules.image_folders import ImageFolders
+import torch
 
+from tcri_lightning.data.images.files import ImageFiles
 from tcri_lightning.data.images.folders import find_images
+from tcri_lightning.data.rows import Rows
 from tcri_lightning.errors import require, unknown
 
 Benchmark = Literal["o2o_easy", "o2o_medium", "o2o_hard", "m2m_easy", "m2m_medium", "m2m_hard"]
@@ -25,7 +28,7 @@ FOLDER_IMAGES = 3168
 TEST = "Test"
 
 
-class Spawrious(ImageFolders):
+class Spawrious(ImageFiles):
     """The six benchmarks of Spawrious, mixed as DomainBed does, with `Test` held out.
 
     One to one (o2o), a breed is in its own place in 97% of `SC_group_1` and 87% of `SC_group_2`,
@@ -38,17 +41,7 @@ class Spawrious(ImageFolders):
     """
 
     def __init__(self, path: str | Path, benchmark: Benchmark = "o2o_easy", **kwargs: Any) -> None:
-        super().__init__(
-            path,
-            target=None,
-            env=None,
-            image=None,
-            group=None,
-            task=None,
-            image_root=None,
-            attribute=None,
-            **kwargs,
-        )
+        super().__init__(path, **kwargs)
         if benchmark not in PLACES:
             raise unknown("benchmark", benchmark, PLACES)
         require(not self.path.is_file(), f"{self.path} is a file. Unpack it, and name the folder.")
@@ -76,5 +69,15 @@ class Spawrious(ImageFolders):
                 yield images, f"SC_group_{group + 1}", breed
                 yield self._images(part, tested.split()[place], breed), TEST, breed
 
-    def _scan(self) -> list[tuple[Path, str, str]]:
-        return [(image, env, breed) for images, env, breed in self._mixed() for image in images]
+    def load(self) -> dict[str, Rows]:
+        listed = [(image, env, breed) for images, env, breed in self._mixed() for image in images]
+        damaged = self._skipped([image for image, _, _ in listed])
+        kept = sorted((row for row in listed if row[0] not in damaged), key=lambda row: row[1])
+        paths, envs, breeds = zip(*kept, strict=True)
+        self.use_paths(list(paths))
+        self.labels = sorted(BREEDS)
+        y, sizes = torch.tensor(list(map(self.labels.index, breeds))), Counter(envs)
+        everything, places = Rows(torch.empty(len(y), 0), y), torch.arange(len(y))
+        return dict(
+            zip(sizes, map(everything.subset, places.split([*sizes.values()])), strict=True)
+        )

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from tcri_lightning.datamodules.image_folders import ImageFolders
 from torch import Tensor
 
 from tcri_lightning.data import wilds_package
+from tcri_lightning.data.images.files import ImageFiles
 from tcri_lightning.data.module import MAX_ENVS
 from tcri_lightning.data.rows import Rows, checksum
 from tcri_lightning.errors import listing, require, unknown
@@ -18,7 +18,7 @@ MAX_SPLIT_ENVS = MAX_ENVS // 2
 _FOR_IMAGES = ("image_size", "stretch", "augment", "frozen_backbone", "skip_damaged")
 
 
-class WILDS(ImageFolders):
+class WILDS(ImageFiles):
     """A data set of the `wilds` package, with its official splits and an environment per domain.
 
     Environments are named like `hospital 0`, and those of the test split like `test hospital 2`.
@@ -48,17 +48,7 @@ class WILDS(ImageFolders):
         attribute: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            path,
-            target=None,
-            env=None,
-            image=None,
-            group=None,
-            task=None,
-            image_root=None,
-            attribute=None,
-            **kwargs,
-        )
+        super().__init__(path, **kwargs)
         self.dataset, self.dataset_args = dataset, dataset_args or {}
         self.traits = wilds_package.traits_of(dataset, self.dataset_args)
         given = [name for name in _FOR_IMAGES if kwargs.get(name)]
@@ -177,11 +167,10 @@ class WILDS(ImageFolders):
         self.labels = wilds_package.meanings(source, "y") if classes else None
         self.target_names = list(getattr(source, "CATEGORIES", []))
         self._order, attributes = order, None
-        self._encoded = self.extracted = None
         if self.attribute:
             attributes, self.attribute_names = self._field(source, self.attribute)
             attributes = attributes[order]
-        self.paths = [files[row] for row in order.tolist()] if files else []
+        self.use_paths([files[row] for row in order.tolist()] if files else [])
         x = torch.empty(len(y), 0) if files else wilds_package.PackageInputs(source, order)
         return Rows(x, y, attributes=attributes)
 

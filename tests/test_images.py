@@ -16,7 +16,7 @@ from PIL import Image
 
 from tcri_lightning import ERM, TCRI, ImageFolders, export, predict
 from tcri_lightning.backbones import find_backbone
-from tcri_lightning.data.images import frozen, pixels
+from tcri_lightning.data.images import extracting, frozen, pixels
 from tcri_lightning.errors import UserError
 
 
@@ -99,7 +99,7 @@ def test_a_manifest_gives_regression(photos):
 
 
 def test_the_cache_is_reused_resumed_and_keyed(photos, tiny_timm, tmp_path, monkeypatch):
-    monkeypatch.setattr(frozen, "SHARD", 20)
+    monkeypatch.setattr(extracting, "SHARD", 20)
     reads, read_image = [], pixels.read_image
     monkeypatch.setattr(pixels, "read_image", lambda path: reads.append(path) or read_image(path))
 

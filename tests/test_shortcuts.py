@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from tcri_lightning import Shortcuts
-from tcri_lightning.data.images import frozen
+from tcri_lightning.data.images import extracting
 from tcri_lightning.errors import UserError
 
 
@@ -79,8 +79,8 @@ def test_half_precision_rounds_the_features_and_not_the_pixels(noise, tiny_timm,
         return Shortcuts(noise, ["blur"], image_size=32, cache=cache, **options).appearance().views
 
     full = views("full")
-    monkeypatch.setattr(frozen, "HALF_PRECISION_IMAGES", 40)
-    monkeypatch.setattr(frozen, "_has_bfloat16", lambda device: True)
+    monkeypatch.setattr(extracting, "HALF_PRECISION_IMAGES", 40)
+    monkeypatch.setattr(extracting, "has_bfloat16", lambda device: True)
     half = views("half")
     error = (half.pop("features") - full["features"]).norm() / full.pop("features").norm()
     assert 0 < error < 0.03

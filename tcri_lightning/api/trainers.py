@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.backbones.base import DEFAULT_STEPS
+from tcri_lightning.data.images.source import Extracts
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import UserError
-from tcri_lightning.progress import progress
+from tcri_lightning.progress import progress, slow_progress
 from tcri_lightning.runs import Board, BoardLogger
 from tcri_lightning.training.threads import OneThreadIfSmall
 
@@ -42,12 +44,13 @@ def quiet_lightning() -> None:
 
 
 class Progress(ProgressBar):
-    """One bar over a run's steps, whatever its epochs."""
+    """One bar over a run's steps, whatever its epochs, and one for scoring that takes long."""
 
     def __init__(self) -> None:
         super().__init__()
         self.shown = True
         self.bar: Any = None
+        self.scoring: Any = None
 
     def disable(self) -> None:
         self.shown = False
@@ -62,7 +65,29 @@ class Progress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.bar.update(trainer.global_step - self.bar.n)
 
+    def _start_scoring(self, title: str, batches: Any) -> None:
+        total = sum(batches) if isinstance(batches, list) else batches
+        self.scoring = slow_progress(title, total=total, unit="batch", disable=not self.shown)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_scoring("Validating", trainer.num_val_batches)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_scoring("Testing", trainer.num_test_batches)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.scoring.update()
+
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.scoring.update()
+
+    def on_test_end(self, *args: Any, **kwargs: Any) -> None:
+        if self.scoring is not None:
+            self.scoring.close()
+        self.scoring = None
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_test_end()
         if self.bar is not None:
             latest = trainer.callback_metrics
             keys = latest.keys() & {"val/mse/worst", "val/accuracy/worst"}
@@ -75,6 +100,7 @@ class Progress(ProgressBar):
         self.on_exception()
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        self.on_test_end()
         if self.bar is not None:
             self.bar.close()
         self.bar = None
@@ -96,6 +122,13 @@ def has_no_length(options: dict[str, Any]) -> bool:
     return options.get("max_steps") in (None, -1) and options.get("max_epochs") is None
 
 
+def announce_hardware(given: dict[str, Any], data: MultiEnvDataModule | None) -> None:
+    """Let data that are read before their Trainer is made use its devices."""
+    if isinstance(data, Extracts):
+        hardware = {key: given[key] for key in given.keys() & {"accelerator", "devices"}}
+        data.coming_trainer = partial(new_trainer, hardware, None, [])
+
+
 def fitting_trainer(
     given: dict[str, Any],
     model: Algorithm,
@@ -104,6 +137,7 @@ def fitting_trainer(
     callbacks: Sequence[Callback] = (),
 ) -> Trainer:
     """The Trainer for a fit. Unless the user gives its length, that follows the data."""
+    announce_hardware(given, data)
     callbacks = [*callbacks, OneThreadIfSmall(data)]
     if has_no_length(given) and model.may_train_apart(data.spec):
         steps = max(model.family_for(data.spec).steps(data.train_rows), given.get("min_steps") or 0)

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from tcri_lightning.algorithms import Algorithm
 from tcri_lightning.api.config import identity
 from tcri_lightning.api.config.identity import Config
-from tcri_lightning.api.trainers import fitting_trainer
+from tcri_lightning.api.trainers import announce_hardware, fitting_trainer
 from tcri_lightning.datamodules import MultiEnvDataModule
 from tcri_lightning.errors import listing, require
 from tcri_lightning.runs import Board, SaveRun, load
@@ -44,6 +44,9 @@ class Job:
     trainer: dict[str, Any]
     save_every: float = 30.0
     ckpt_path: str | None = None
+
+    def __post_init__(self) -> None:
+        announce_hardware(self.trainer, self.data)
 
 
 def silent(line: str) -> None:

@@ -11,6 +11,8 @@ from tcri_lightning.core.spec import Spec
 from tcri_lightning.errors import UserError, import_extra, require, unknown
 
 PREFIX = "timm/"
+FEW_PATCHES = 256
+"""Up to so many, a CPU's plain products in bfloat16 are faster than its fused attention."""
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -82,6 +84,26 @@ class Timm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         features: Tensor = self.model((x - self.mean) / self.std)
         return features
+
+
+def streamline(network: nn.Module, cpu_bfloat16: bool) -> None:
+    """Speed up the vision transformers in a network that is only read, and never exported."""
+    plain = import_extra("timm.models.vision_transformer", "images")
+    modules: list[Any] = list(network.modules())
+    for model in modules:
+        if type(model) is not plain.VisionTransformer:
+            continue
+        last = model.blocks[-1]
+        if model.global_pool == "token" and type(last) is plain.Block:
+            # The features are the first token's, and no later layer mixes the others into it.
+            last.mlp.register_forward_pre_hook(lambda _, given: given[0][:, :1])
+        for part in model.blocks.modules() if cpu_bfloat16 else ():
+            if isinstance(part, nn.Linear):
+                part.bfloat16()  # Autocast would, for every batch.
+            elif type(part) is plain.Attention and model.patch_embed.num_patches <= FEW_PATCHES:
+                part.fused_attn = False
+                # What all keys share changes no attention, but would use up the products' digits.
+                part.k_norm.register_forward_hook(lambda *call: call[-1] - call[-1].mean(-2, True))
 
 
 class TimmBackbone(Backbone):

@@ -1,12 +1,13 @@
 """Finding image files."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from tcri_lightning.data.tables.sheet import Sheet
 from tcri_lightning.errors import UserError, require
 from tcri_lightning.files import visible
+from tcri_lightning.progress import slow_progress
 from tcri_lightning.seeds import derive
 
 SUFFIXES = frozenset(
@@ -18,9 +19,23 @@ Trail = tuple[str, ...]
 
 def find_images(path: Path) -> list[Path]:
     """The images at or below a path, in order."""
+    return _listing(_walk(path))
+
+
+def _walk(path: Path) -> Iterator[Path]:
     if path.is_dir():
-        return [image for entry in visible(path) for image in find_images(entry)]
-    return [path] if path.suffix.lower() in SUFFIXES else []
+        for entry in visible(path):
+            yield from _walk(entry)
+    elif path.suffix.lower() in SUFFIXES:
+        yield path
+
+
+def _listing(paths: Iterable[Path]) -> list[Path]:
+    return list(_shown("Listing images", paths))
+
+
+def _shown(title: str, paths: Iterable[Path]) -> Iterator[Path]:
+    yield from slow_progress(title, iterable=paths, unit="image")
 
 
 def scan(
@@ -32,9 +47,9 @@ def scan(
     folder everywhere. `names` are known to be environments or classes. Unless it `needs_env`, a
     layout of `root/class/` is one environment, named all.
     """
-    images = [image for env in filter(Path.is_dir, visible(root)) for image in find_images(env)]
+    images = _listing(image for env in filter(Path.is_dir, visible(root)) for image in _walk(env))
     require(images, f"No images in {root}. The layout is <path>/<environment>/<class>/<image>.")
-    trails = [image.relative_to(root).parts[:-1] for image in images]
+    trails = [image.relative_to(root).parts[:-1] for image in _shown("Sorting images", images)]
     if not needs_env and all(len(trail) == 1 for trail in trails):
         trails = [("all", *trail) for trail in trails]
     levels = {trail: trail for trail in trails}
@@ -78,7 +93,7 @@ def listed(sheet: Sheet, column: str, root: Path | None = None) -> list[Path]:
         f"is not a file. Paths are absolute, or relative to {roots[0]}. If the images lie in "
         "another folder, name it as image_root."
     )
-    sheet.refuse(column, [not path.is_file() for path in paths], problem)
+    sheet.refuse(column, [not path.is_file() for path in _shown("Finding images", paths)], problem)
     return paths
 
 
@@ -91,6 +106,12 @@ def stamp(path: Path) -> tuple[str, int, int]:
     return str(path.absolute()), status.st_size, status.st_mtime_ns
 
 
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """Each file's `stamp`."""
+    return list(map(stamp, _shown("Looking for changes", paths)))
+
+
 def digest(paths: list[Path]) -> int:
     """A checksum of files' names and sizes, which copying them elsewhere does not change."""
-    return derive(*(f"{path.name} {stamp(path)[1]}" for path in paths)) % 2**32
+    sized = zip(paths, stamps(paths), strict=True)
+    return derive(*(f"{path.name} {size}" for path, (_, size, _) in sized)) % 2**32

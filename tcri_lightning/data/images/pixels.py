@@ -14,6 +14,7 @@ from tcri_lightning.data.images.bands import Ranges, layout, read_bands
 from tcri_lightning.data.images.framing import Framing, resizing
 from tcri_lightning.data.rows import LazyInputs
 from tcri_lightning.errors import UserError, import_extra
+from tcri_lightning.progress import slow_progress
 
 Augmentation = Literal["crop", "flip", "colour"]
 MAX_PIXELS = 80_000_000
@@ -56,7 +57,10 @@ def find_damaged(
         return None
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        problems = zip(paths, pool.map(check, paths), strict=True)
+        checked = slow_progress(
+            "Checking images", iterable=pool.map(check, paths), total=len(paths), unit="image"
+        )
+        problems = zip(paths, checked, strict=True)
         return {path: problem for path, problem in problems if problem}
 
 

@@ -70,6 +70,7 @@ def planning_trainer(cli: TcriCLI, budget: Budget) -> Trainer:
         count = len(devices) if isinstance(devices, list) else devices
         require(str(count) == "1", ONE_DEVICE)
         options |= {"accelerator": "cpu", "devices": 1, "precision": None}
+    trainers.announce_hardware(options, cli.datamodule)
     trainer = trainers.new_trainer(options, None, [])
     require(trainer.world_size == 1, ONE_DEVICE)
     return trainer

@@ -7,7 +7,7 @@ from tcri_lightning.core.batches import join
 from tcri_lightning.core.spec import FEATURES, Appearance
 from tcri_lightning.data.rows import Extracted, Rows
 from tcri_lightning.functional.looks import looks
-from tcri_lightning.progress import progress
+from tcri_lightning.progress import slow_progress
 
 
 def appearance(splits: list[dict[str, Rows]], extracted: Extracted | None, page: int) -> Appearance:
@@ -37,6 +37,6 @@ def _read(parts: list[Rows], page: int) -> dict[str, Tensor]:
     # A user's Dataset may augment at random, and every rank and attempt must find the same.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        shown = progress("Looking at the images", iterable=pages, delay=2)
+        shown = slow_progress("Looking at the images", iterable=pages)
         views: dict[str, Tensor] = join([looks(rows.inputs(at)) for rows, at in shown])
     return views

@@ -58,7 +58,7 @@ def adapt_model(model: Algorithm, request: Request, wishes: Wishes) -> tuple[Alg
     guard = Guard(model.fitted(), new)
     guard.refuse_units(wishes.allow_units)
     labels = _labels(model, request, wishes)
-    site, y, seen = read_site(model, new.batches, labels)
+    site, y, seen = read_site(model, new.counted("Reading the site"), labels)
     signal = model.shifting_signal()
     steps = find_steps(site, task, model.home, signal, wishes.prevalence, code_inputs(model.spec))
     summary = [step.said for step in steps.values()]

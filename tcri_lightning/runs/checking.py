@@ -119,7 +119,7 @@ def _pass(model: Algorithm, new: NewData) -> tuple[Tensor | None, list[Tensor], 
     """The rows' coordinates and both predictors' outputs, where the model has them, and a count."""
     known, placed, pairs, rows = model.profile, [], [], 0
     prepare = inputs_of(model.spec).preparing(model.frozen, model.device)
-    for batch in new.batches:
+    for batch in new.counted("Checking"):
         x, rows = prepare(batch), rows + len(batch)
         if "features" in known:
             placed.append(coordinates(profiling.features_of(model, x), known["features"]["axes"]))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tcri_lightning.core import sites
 from tcri_lightning.core.spec import FEATURES, Appearance
+from tcri_lightning.progress import slow_progress
 from tcri_lightning.shift.mixtures import (
     Mixture,
     Ridge,
@@ -57,7 +58,8 @@ def find_shortcuts(seen: Appearance, classes: int) -> list[Shortcut]:
     """The marks that shift, the clearest first. Each is taken out before the next is sought."""
     search, found = _Search(seen, classes), list[Shortcut]()
     while len(found) < MAX_SHORTCUTS:
-        shifting = [each for each in search.candidates() if search.is_mark(each)]
+        tried = slow_progress("Searching for marks", iterable=search.candidates(), unit="guess")
+        shifting = [each for each in tried if search.is_mark(each)]
         if not shifting:
             break
         found.append(max(shifting, key=lambda each: each.mixture.gain))

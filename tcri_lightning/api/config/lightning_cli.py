@@ -118,6 +118,7 @@ class TcriCLI(LightningCLI):
         )
         if isinstance(self.datamodule, Table) and self.frame is not None:
             self.datamodule.path = self.frame
+        trainers.announce_hardware(dict(self.config_init["trainer"]), self.datamodule)
         if self.model is not None:
             self._give_optimizer()
 

@@ -1,7 +1,7 @@
 """How a user's new files become a trained model's inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -15,6 +15,7 @@ from tcri_lightning.data.tables.parts import Part
 from tcri_lightning.data.tables.reading import read_sheet
 from tcri_lightning.data.tables.sheet import Format, Sheet, fold
 from tcri_lightning.errors import require
+from tcri_lightning.progress import slow_progress
 
 Source: TypeAlias = str | Path | pd.DataFrame
 _KINDS: dict[str, type["Inputs"]] = {}
@@ -98,6 +99,13 @@ class NewData(NamedTuple):
         if self.cells:
             return len(self.cells.values)
         return len(self.carried["path"]) if self.images else None
+
+    def counted(self, title: str) -> Iterator[Tensor]:
+        """The batches, with a progress bar if they take long."""
+        with slow_progress(title, total=self.rows, unit=" rows") as bar:
+            for batch in self.batches:
+                yield batch
+                bar.update(len(batch))
 
     def as_written(self) -> Tensor:
         """The cells, with the values that were too far to use."""

@@ -146,10 +146,15 @@ def _command(words, prepare):
     sys.exit(main(words))
 
 
-def start(*words, prepare=None):
-    """`tcri` in a process of its own, forked from one that has paid for the imports."""
+def forking():
+    """Makes processes that are forked from one that has paid for the imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tcri_lightning.cli.compare"])
-    process = context.Process(target=_command, args=(list(map(str, words)), prepare))
+    return context
+
+
+def start(*words, prepare=None):
+    """`tcri` in a process of its own."""
+    process = forking().Process(target=_command, args=(list(map(str, words)), prepare))
     process.start()
     return process

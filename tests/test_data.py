@@ -1,8 +1,10 @@
 """Batches, splits and the simulated sources."""
 
+from multiprocessing.process import BaseProcess
+
 import pytest
 import torch
-from helpers import fit, method, same_weights, sites
+from helpers import fit, method, same_weights, sites, trainer
 from tcri_lightning.datamodules import CausalChain, ColoredMNIST, FromDatasets, LinearUnitTest
 from torch.utils.data import Dataset
 
@@ -135,3 +137,11 @@ def test_unit_tests_cut_the_spurious_link_in_testing(example):
         return torch.corrcoef(joint.T)[0, 1:].abs().max()
 
     assert link(data.rows("train")["E2"]) > 0.2 and link(data.rows("test")["E2 shuffled"]) < 0.04
+
+
+@pytest.mark.parametrize("options", [{"num_sanity_val_steps": 1}, {"check_val_every_n_epoch": 2}])
+def test_workers_start_once_however_often_a_run_validates(options, monkeypatch):
+    started, start = [], BaseProcess.start
+    monkeypatch.setattr(BaseProcess, "start", lambda own: started.append(own) or start(own))
+    trainer(15, val_check_interval=3, **options).fit(method("ERM"), sites(num_workers=1))
+    assert len(started) == 2

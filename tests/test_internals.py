@@ -29,6 +29,13 @@ def test_will_log_agrees_with_the_logger():
     assert steps == [6, 13, 20, 27]
 
 
+def test_the_loader_that_validated_is_found():
+    made = trainer(2)
+    assert internals.validation_loader(made) is None
+    made.fit(method("ERM"), sites())
+    assert internals.validation_loader(made) is made.val_dataloaders is not None
+
+
 def test_the_loaders_of_fit_are_found():
     given = DataLoader([1]), DataLoader([2])
 

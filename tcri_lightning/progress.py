@@ -1,7 +1,11 @@
 """Progress: a bar on a terminal, and in a log a few plain lines."""
 
 import os
+import shutil
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -16,13 +20,38 @@ def progress(title: str, **options: Any) -> Any:
     if any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
         options["disable"] = True
     if sys.stderr.isatty():
-        return tqdm(desc=title, mininterval=0.2, **options)
+        # On a terminal that reports no size, tqdm's own guess would hide every bar.
+        columns, lines = shutil.get_terminal_size()
+        return tqdm(desc=title, mininterval=0.2, ncols=columns - 1, nrows=lines, **options)
     return _Logged(title, **options)
 
 
 def slow_progress(title: str, **options: Any) -> Any:
     """`progress` for work that is mostly quick. It shows only once that has taken a while."""
     return progress(title, delay=DELAY, leave=False, **options)
+
+
+@contextmanager
+def working(title: str) -> Iterator[None]:
+    """Count the seconds of work that has no steps to count, once it has taken a while."""
+    done = threading.Event()
+
+    def tick() -> None:
+        if done.wait(DELAY):
+            return
+        with progress(title, bar_format="{desc}: {n} s", initial=DELAY, leave=False) as bar:
+            if not sys.stderr.isatty() and not bar.disable:
+                bar.refresh()
+            while not done.wait(1):
+                bar.update()
+
+    ticking = threading.Thread(target=tick, daemon=True)
+    ticking.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticking.join()
 
 
 class _Lines:

@@ -1,6 +1,7 @@
 """Frozen features: who extracts them, in which precision, and what is shown meanwhile."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -157,3 +158,15 @@ def test_every_pass_over_images_shows_progress(freeze, photos, tiny_timm, clock,
     passes = {"Extracting features"} if freeze else {"Checking images", "Looking at the images"}
     passes |= {"Reading a sample", "Checking", "Reading the site"}
     assert titles >= {"Listing images", "Searching for marks", "Validating", "Testing", *passes}
+
+
+def test_work_without_steps_counts_its_seconds(capsys, monkeypatch):
+    with progress.working("Quick"):
+        pass
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(progress, "DELAY", 0)
+    said, deadline = "", time.monotonic() + 30
+    with progress.working("Slow"):
+        while not said and time.monotonic() < deadline:
+            said = capsys.readouterr().err
+    assert said.startswith("Slow: 0 s")

@@ -231,6 +231,8 @@ def fit(
     notes = data.describe()
     if data.rows("test"):
         hardware = {key: own[key] for key in own.keys() & {"accelerator", "enable_progress_bar"}}
+        if isinstance(devices := own.get("devices"), list):
+            hardware["devices"] = devices[:1]
         new_trainer(hardware, board, []).test(model, data, verbose=False)
         if folder:
             with locked(folder.path):

@@ -7,6 +7,7 @@ import itertools
 import re
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 
@@ -63,7 +64,11 @@ def _command(name: str, own_process: bool) -> ModuleType:
     if not own_process:
         return importlib.import_module(f"{__name__}.{name}")
     gc.disable()
-    module = importlib.import_module(f"{__name__}.{name}")
+    from tcri_lightning.progress import working  # Help does without tqdm.
+
+    # In a log, it would stand before every command's output.
+    with working("Loading PyTorch") if sys.stderr.isatty() else nullcontext():
+        module = importlib.import_module(f"{__name__}.{name}")
     gc.freeze()
     gc.enable()
     return module

@@ -16,6 +16,7 @@ from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.data.inputs import inputs_of
 from tcri_lightning.errors import import_extra, require
 from tcri_lightning.files import replacing, write_json
+from tcri_lightning.progress import working
 
 
 class Deployed(nn.Module):
@@ -51,6 +52,7 @@ def _description(model: Algorithm, example: Tensor) -> dict[str, Any]:
     }
 
 
+@working("Exporting")
 def export(model: Algorithm, output: str | Path) -> list[Path]:
     """Write `<name>.onnx`, the `torch.export` program `<name>.pt2`, and `<name>.json`.
 

@@ -15,7 +15,7 @@ from tcri_lightning.data.tables.screening import brief
 from tcri_lightning.errors import listing, require
 from tcri_lightning.models.fitted import Fitted
 from tcri_lightning.models.network import evaluating
-from tcri_lightning.progress import progress
+from tcri_lightning.progress import slow_progress
 from tcri_lightning.runs.checkpoints import find_checkpoint, read_checkpoint
 from tcri_lightning.runs.guarding import FAR, Guard
 
@@ -135,7 +135,7 @@ class Predictions:
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         total, requests = self.inputs.split(self.request)
-        with progress("Predicting", total=total, unit=" rows", delay=1, leave=False) as bar:
+        with slow_progress("Predicting", total=total, unit=" rows") as bar:
             for request in requests:
                 new = self.inputs.read(request)
                 bar.total = total or new.rows

@@ -9,6 +9,7 @@ from torch import Tensor
 from tcri_lightning.core.coverage import MIN_LABELS
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import Task
+from tcri_lightning.progress import working
 from tcri_lightning.shift.adapter import OUTPUTS, Readings, Step
 from tcri_lightning.shift.correcting import correct
 from tcri_lightning.shift.prevalence import correct_prevalence
@@ -76,6 +77,7 @@ class Site(NamedTuple):
     y: Tensor
 
 
+@working("Adapting")
 def find_steps(
     site: Site,
     task: Task,

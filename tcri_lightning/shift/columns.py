@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tcri_lightning.core import sites
 from tcri_lightning.functional.directions import centre_within
+from tcri_lightning.progress import working
 from tcri_lightning.shift.search import Finding, members
 from tcri_lightning.shift.subsets import Evidence, Subsets
 
@@ -40,6 +41,7 @@ class ColumnShift:
     correlation: list[float | None]
 
 
+@working("Comparing the columns")
 def describe_columns(
     rows: Evidence, found: Finding | None, cells: dict[str, Tensor], categories: set[str]
 ) -> dict[str, ColumnShift]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tcri_lightning.core import sites
+from tcri_lightning.progress import working
 from tcri_lightning.shift import terms
 from tcri_lightning.shift.mechanisms import SIGNS
 from tcri_lightning.shift.reduction import reduce
@@ -80,6 +81,7 @@ def members(columns: list[str], inputs: int) -> dict[str, list[int]]:
     return found
 
 
+@working("Searching for what shifts")
 def find_shift(rows: Evidence, curved: bool = True, guard: float = GUARD) -> Finding:
     """Search the columns, and then the directions.
 

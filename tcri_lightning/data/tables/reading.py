@@ -14,8 +14,10 @@ from tcri_lightning.data.tables.grid import Grid
 from tcri_lightning.data.tables.parts import Part
 from tcri_lightning.data.tables.sheet import Array, Format, Sheet, fold
 from tcri_lightning.errors import UserError, listing, require
+from tcri_lightning.progress import working
 
 
+@working("Reading the table")
 def read_sheet(
     source: str | Path | pd.DataFrame | Part,
     anchors: Collection[str],

@@ -13,6 +13,7 @@ from tcri_lightning.data.tables.codes import USUAL, find_codes
 from tcri_lightning.data.tables.schema import Column, raw_dtype, raw_values
 from tcri_lightning.data.tables.sheet import Array, Sheet
 from tcri_lightning.errors import listing
+from tcri_lightning.progress import slow_progress
 
 MAX_NOTES = 10
 UNSEEN_SHARE = 1 / 3
@@ -43,7 +44,7 @@ class Screened:
 def screen(sheet: Sheet, columns: list[Column], new: Sequence[Array]) -> Screened:
     """Read all columns. `new` has the rows of each environment that training did not see."""
     found = Screened(torch.empty(len(sheet), len(columns), dtype=raw_dtype(columns)))
-    for start in range(0, len(columns), 16):
+    for start in slow_progress("Checking cells", iterable=range(0, len(columns), 16), unit="block"):
         block = [_column(sheet, column, new, found) for column in columns[start : start + 16]]
         with np.errstate(over="ignore"):
             stacked = np.array(block, dtype=found.raw.numpy().dtype)

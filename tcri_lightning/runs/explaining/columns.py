@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from tcri_lightning.algorithms.tcri.verdict import MAX_COLUMNS, reliance
+from tcri_lightning.progress import working
 
 BLOCKS, KEPT_BLOCKS = 64, 16
 REST = "(all other columns)"
@@ -15,6 +16,7 @@ def shuffled_rows(inputs: int) -> int:
     return min(MOST_ROWS, max(LEAST_ROWS, VALUES // inputs))
 
 
+@working("Shuffling columns")
 def column_shares(network: nn.Module, x: Tensor, columns: list[str]) -> dict[str, float]:
     """As `reliance`. Of many columns, blocks are shuffled first, and the weak ones share a name."""
     left = list(dict.fromkeys(columns))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from tcri_lightning.data.inputs import Request, inputs_of
 from tcri_lightning.data.module import MultiEnvDataModule
 from tcri_lightning.data.site_labels import find_labels
 from tcri_lightning.errors import listing, require
-from tcri_lightning.progress import progress
+from tcri_lightning.progress import slow_progress
 from tcri_lightning.runs.explaining import saliency
 from tcri_lightning.runs.explaining.columns import column_shares, shuffled_rows
 from tcri_lightning.runs.explaining.galleries import (
@@ -36,7 +35,6 @@ from tcri_lightning.runs.explaining.pools import (
 from tcri_lightning.runs.explaining.thumbnails import thumbnails
 
 MIN_ROWS = 10
-_progress = partial(progress, delay=2, leave=False)
 
 
 class Picture(NamedTuple):
@@ -102,7 +100,7 @@ def examine(
         "Give a larger --input.",
     )
     columns = spec["columns"] or [f"input {at}" for at in range(shape[0])]
-    networks = _progress("Shuffling columns", iterable=shown_networks(model).items())
+    networks = shown_networks(model).items()
     return Findings(len(x), notes, {name: column_shares(own, x, columns) for name, own in networks})
 
 
@@ -134,7 +132,7 @@ def _examine_images(
     assert pool is not None
     networks, names = shown_networks(model), target_names(task)
     galleries, rows = find_galleries(
-        task, networks, pool, size, wanted, lambda each: _progress("Scoring", iterable=each)
+        task, networks, pool, size, wanted, lambda each: slow_progress("Scoring", iterable=each)
     )
     shown = {gallery.output for gallery in next(iter(galleries.values()))}
     absent = listing(names[at] for at in wanted or range(task.outputs) if at not in shown)
@@ -155,7 +153,7 @@ def _add_saliency(
     images = pool.pictures(torch.tensor([subject.number for subject in found.subjects]))
     coverer = saliency.Coverer(model.task, networks, frozen, images)
     names, maps, bands = coverer.band_names(), [], []
-    for at, subject in enumerate(_progress("Covering", iterable=found.subjects)):
+    for at, subject in enumerate(slow_progress("Covering", iterable=found.subjects)):
         maps.append(coverer.patches(at, subject.output))
         if names:
             bands.append(coverer.bands(at, subject.output))

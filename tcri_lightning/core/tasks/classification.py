@@ -62,7 +62,8 @@ class Classification(Task):
 
     @classmethod
     def fit(cls, train: Tensor, seen: Tensor, labels: Any, names: Sequence[str]) -> TargetSpec:
-        codes, sizes = seen.unique(return_counts=True)
+        # torch's would take four times the targets' memory.
+        codes, sizes = map(torch.from_numpy, np.unique(seen.cpu().numpy(), return_counts=True))
         counts = dict(zip(_labels(codes, labels), sizes.tolist(), strict=True))
         classes = sorted(counts)
         require(

@@ -9,7 +9,7 @@ import torch
 import yaml
 from torch import Tensor
 
-from tcri_lightning.core.spec import Spec, Split
+from tcri_lightning.core.spec import Spec, Split, TargetSpec
 from tcri_lightning.core.tasks import kind_of, task_of
 from tcri_lightning.data import attributes, discovering, targets
 from tcri_lightning.data.rows import Rows
@@ -46,7 +46,8 @@ class MultiEnvDataModule(ServesRows):
         batch_size: Rows from every environment in each step, summed over all devices. By default
             a step holds 128 to 512 rows in all, and many environments take turns. Inputs of more
             than 10,000 values, such as photographs, or of no fixed shape, come 32 an environment.
-        val_fraction: The share of each training environment kept for validation.
+        val_fraction: The share of each training environment kept for validation. A table keeps
+            about 200,000 rows at most.
         num_workers: Processes that load batches. Results do not depend on it.
         seed: Seeds splits, row order and simulated data. By default, the run's seed.
         skip_small_envs: Leave out training environments of fewer than four rows, or of one group.
@@ -58,6 +59,9 @@ class MultiEnvDataModule(ServesRows):
         discover: xrm pools the training environments and divides their rows anew, into those that
             the easiest pattern explains and the others. Held-out environments stay as they are.
     """
+
+    max_val_rows: int | None = None
+    """More validation rows than this would cost time and memory, and change no choice."""
 
     def __init__(
         self,
@@ -191,13 +195,20 @@ class MultiEnvDataModule(ServesRows):
         require(not val.keys() & test.keys(), "A test environment cannot give validation rows.")
         if drawn := not val:
             fitting = self._without_small(fitting)
-            train, val = split_environments(dict(fitting), self.val_fraction, self.seed)
+            most = None if self.trained and self.trained.get("migrated") else self.max_val_rows
+            train, val = split_environments(dict(fitting), self.val_fraction, self.seed, most)
         parts: dict[Split, dict[str, Rows]] = {"train": dict(train), "val": val, "test": test}
+        # Millions of rows would otherwise be in memory twice.
+        undivided = [rows.y for rows in fitting.values()]
+        del envs, fitting
         train = parts["train"]
         limits = self.trained["target_limits"] if self.trained else targets.find_limits(train)
         limits = limits if self.screened else []
         self.notes += targets.drop_far(parts, limits, self.where)
-        spec = self.trained or self._describe(train, fitting, limits)
+        if (spec := self.trained) is None:
+            target = self._fit_target(train, undivided)
+            del undivided
+            spec = self._describe(train, target, limits)
         task = task_of(spec)
         self.notes += targets.unknown_labels(test, task, self.labels)
         for part in parts.values():
@@ -239,11 +250,13 @@ class MultiEnvDataModule(ServesRows):
             self.notes.append(f"Left out {len(small):,} small environment(s): {sizes}.")
         return {name: rows for name, rows in envs.items() if name not in small}
 
+    def _fit_target(self, train: dict[str, Rows], seen: list[Tensor]) -> TargetSpec:
+        y = torch.cat([rows.y for rows in train.values()])
+        return kind_of(y).fit(y, torch.cat(seen), self.labels, self.target_names)
+
     def _describe(
-        self, train: dict[str, Rows], fitting: dict[str, Rows], limits: list[list[float]]
+        self, train: dict[str, Rows], target: TargetSpec, limits: list[list[float]]
     ) -> Spec:
-        y, seen = (torch.cat([rows.y for rows in envs.values()]) for envs in (train, fitting))
-        target = kind_of(y).fit(y, seen, self.labels, self.target_names)
         inputs = self.fit_inputs(train)
         example = self.encode_inputs(next(iter(train.values())), inputs).inputs(torch.tensor([0]))
         shaped = isinstance(example, Tensor) and inputs.get("kind") != "objects"

@@ -67,7 +67,9 @@ class Rows:
     def subset(self, rows: Tensor) -> "Rows":
         """The rows with these numbers."""
         own: dict[str, Any] = {name: v[rows] for name, v in self._by_row().items()}
-        return replace(self, index=self.positions[rows], **own)
+        # Counting all positions first would cost as much for a few rows as for millions.
+        direct = self.index is None and rows.dtype == torch.long
+        return replace(self, index=rows.clone() if direct else self.positions[rows], **own)
 
     def _by_row(self) -> dict[str, Tensor]:
         return {k: v for k, v in vars(self).items() if v is not None and k not in ("x", "index")}

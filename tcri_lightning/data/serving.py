@@ -38,6 +38,8 @@ class ServesRows(LightningDataModule):
     attribute_names: list[str]
     _batch_size: int | None
     _serving = Serving()
+    _divided: tuple[dict[str, Rows], float, tuple[dict[str, Rows], ...]] | None = None
+    """The training rows and the share that were last divided, and their parts."""
     extracted: Extracted | None = None
     """Set by a source whose inputs are a frozen network's features of images."""
 
@@ -92,9 +94,11 @@ class ServesRows(LightningDataModule):
     def _reserving(self) -> tuple[dict[str, Rows], ...]:
         """The rows for steps, and the reserved ones. What cannot be divided is among both."""
         train, share = self.grouped("train"), self._serving.reserve
-        large = {name: train[name] for name in train.keys() - too_small(train).keys() if share}
-        parts = split_environments(large, share, derive(self.seed, "reserve"))
-        return tuple(train | part for part in parts)
+        if not (self._divided and self._divided[0] is train and self._divided[1] == share):
+            large = {name: train[name] for name in train.keys() - too_small(train).keys() if share}
+            parts = split_environments(large, share, derive(self.seed, "reserve"))
+            self._divided = train, share, tuple(train | part for part in parts)
+        return self._divided[2]
 
     def reserved_pages(self, rows: int) -> Iterator[FoldBatch]:
         """`sample_pages` of the reserved rows, with any weights that balance an attribute."""

@@ -1,14 +1,19 @@
 """The validation split inside each training environment, and folds for cross-fitting."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tcri_lightning.core.tasks import kind_of
 from tcri_lightning.data.rows import Rows
 from tcri_lightning.errors import require
+from tcri_lightning.progress import progress
 from tcri_lightning.seeds import derive
 
 MIN_ROWS = 4
@@ -20,28 +25,32 @@ def too_small(envs: dict[str, Rows]) -> dict[str, str]:
     for name, rows in envs.items():
         if len(rows) < MIN_ROWS:
             small[name] = f"{name!r} has {len(rows)} row(s)"
-        elif rows.groups is not None and len(rows.groups.unique()) < 2:
+        elif rows.groups is not None and rows.groups.min() == rows.groups.max():
             small[name] = f"{name!r} has one group"
     return small
 
 
 def split_environments(
-    envs: dict[str, Rows], fraction: float, seed: int
+    envs: dict[str, Rows], fraction: float, seed: int, most: int | None = None
 ) -> tuple[dict[str, Rows], dict[str, Rows]]:
     """Training and validation rows of each environment.
 
     Rows are stratified by class, unless they have groups: then whole groups are drawn, and a
-    group that spans environments is on the same side in all of them.
+    group that spans environments is on the same side in all of them. If the fraction would make
+    more than `most` validation rows, no environment gives more than an equal share of those.
     """
-    train, val = {}, {}
-    sides: dict[int, bool] = {}
-    for name in sorted(envs):
+    train, val, sides = {}, {}, _Sides(envs)
+    share = math.inf
+    if most is not None and fraction * sum(map(len, envs.values())) > most:
+        share = most / len(envs)
+    for name in progress("Splitting rows", iterable=sorted(envs), unit="env", delay=1):
         rows = envs[name]
         rng = np.random.default_rng(derive(seed, "split", name))
+        own = min(fraction, share / len(rows))
         if rows.groups is None:
-            held = _stratified(rows.y, fraction, rng)
+            held = _stratified(rows.y, own, rng)
         else:
-            held = _grouped(rows.groups, fraction, rng, sides)
+            held = sides.draw(rows.groups, own, rng)
         require(
             held.any() and not held.all(),
             f"Environment {name!r} has too few groups to keep some for validation and train on "
@@ -81,7 +90,11 @@ def _is_one_class(y: Tensor) -> bool:
 
 def _shuffled_by_class(y: Tensor, rng: np.random.Generator) -> Tensor:
     order = torch.from_numpy(rng.permutation(len(y)))
-    return order[y[order].argsort(stable=True)] if _is_one_class(y) else order
+    if not _is_one_class(y):
+        return order
+    # In a narrow type, the sort takes a fraction of the time and memory.
+    narrow = np.result_type(*(np.min_scalar_type(int(end)) for end in y.aminmax()))
+    return order[y.cpu().numpy().astype(narrow)[order.numpy()].argsort(kind="stable")]
 
 
 def _stratified(y: Tensor, fraction: float, rng: np.random.Generator) -> Tensor:
@@ -91,22 +104,38 @@ def _stratified(y: Tensor, fraction: float, rng: np.random.Generator) -> Tensor:
     held = torch.zeros(len(y), dtype=torch.bool)
     held[order[((torch.arange(count).double() + 0.5) * len(y) / count).long()]] = True
     if _is_one_class(y):
-        kept = held & torch.isin(y, y[~held])
+        kept = held.clone()
+        kept[held] = torch.from_numpy(np.isin(y[held].cpu(), y[~held].cpu()))
         held = kept if kept.any() else held
     return held
 
 
-def _grouped(
-    groups: Tensor, fraction: float, rng: np.random.Generator, sides: dict[int, bool]
-) -> Tensor:
-    """Draw groups until the fraction is reached, keeping the `sides` chosen in earlier calls."""
-    names, member, counts = groups.unique(return_inverse=True, return_counts=True)
-    sizes = dict(zip(names.tolist(), counts.tolist(), strict=True))
-    held = sum(size for group, size in sizes.items() if sides.get(group))
-    # Drawn in order of appearance, so that the split does not depend on how groups are numbered.
-    free = [group for group in dict.fromkeys(groups.tolist()) if group not in sides]
-    for group in rng.permutation(free).tolist():
-        wanted = not held or held + sizes[group] / 2 <= fraction * len(groups)
-        sides[group] = wanted and held + sizes[group] < len(groups)
-        held += sizes[group] * sides[group]
-    return torch.tensor([sides[group] for group in sizes])[member]
+class _Sides:
+    """The side of the split that each group has been given, in any environment."""
+
+    def __init__(self, envs: dict[str, Rows]) -> None:
+        each = [_distinct(rows.groups.numpy()) for rows in envs.values() if rows.groups is not None]
+        self.groups = _distinct(np.concatenate(each or [np.zeros(0)]))
+        self.settled, self.held = np.zeros((2, len(self.groups)), dtype=bool)
+
+    def draw(self, groups: Tensor, fraction: float, rng: np.random.Generator) -> Tensor:
+        """The rows of the groups that are held, after drawing more until they make the fraction."""
+        # In order of appearance, so that the split does not depend on how groups are numbered.
+        member, names = pd.factorize(groups.numpy())
+        places, sizes = self.groups.searchsorted(names), np.bincount(member)
+        held, wanted = int(sizes[self.held[places]].sum()), fraction * len(groups)
+        for at in rng.permutation(np.flatnonzero(~self.settled[places])):
+            if held and held + 0.5 > wanted:
+                break
+            size = int(sizes[at])
+            if (not held or held + size / 2 <= wanted) and held + size < len(groups):
+                self.held[places[at]] = True
+                held += size
+        self.settled[places] = True
+        return torch.from_numpy(self.held[places][member])
+
+
+def _distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """As `np.unique`, whose hash table would be several times as large."""
+    values = np.sort(values)
+    return np.append(values[:1], values[1:][values[1:] != values[:-1]])

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pandas as pd
 import pyarrow as pa
-from pyarrow import parquet
 
-from tcri_lightning.data.tables import formats, limits
+from tcri_lightning.data.tables import formats
+from tcri_lightning.data.tables.parquet import ParquetTable, parquet_tables
 
 WHOLE_CELLS = 2**25
 """A table of up to so many cells is read at once."""
@@ -25,27 +25,15 @@ class Part(NamedTuple):
 
 def large_files(source: str | Path | pd.DataFrame) -> dict[Path, int]:
     """The rows of each Parquet file of a source that is to be read in parts. Otherwise nothing."""
-    paths = [] if isinstance(source, pd.DataFrame) else formats.find_tables(source)
-    if any(path.suffix.lower() != ".parquet" for path in paths):
-        return {}
-    rows, cells = {}, 0
-    for path in paths:
-        with formats.reading(path):
-            stored = parquet.read_metadata(path)
-        limits.check_size(path, columns=stored.num_columns)
-        rows[path], cells = stored.num_rows, cells + stored.num_rows * stored.num_columns
-    return rows if cells > WHOLE_CELLS else {}
+    files = parquet_tables(source)
+    cells = sum(file.rows * len(file.fields) for file in files)
+    return {file.path: file.rows for file in files} if cells > WHOLE_CELLS else {}
 
 
 def read_parts(path: Path) -> Iterator[Part]:
     """A Parquet file's rows, in parts of about one size."""
-    # Without a buffer, a whole row group would be loaded, however large.
-    with (
-        formats.reading(path),
-        parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file,
-    ):
-        rows, start = file.metadata.num_rows, 0
-        count = rows * file.metadata.num_columns // PART_CELLS + 1
-        for batch in file.iter_batches(rows // count + 1):
+    file = ParquetTable(path)
+    count = file.rows * len(file.fields) // PART_CELLS + 1
+    with formats.reading(path):
+        for start, batch in file.batches(size=file.rows // count + 1):
             yield Part(pa.Table.from_batches([batch]).to_pandas(), str(path), start)
-            start += len(batch)

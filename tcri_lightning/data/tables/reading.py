@@ -36,14 +36,21 @@ def read_sheet(
     """
     wanted = {fold(name) for name in verbatim}
     if isinstance(source, pd.DataFrame):
-        parts = [_sheet(formats.frame_grid(source), "the DataFrame", form, wanted)]
+        parts = [sheet_of(formats.frame_grid(source), "the DataFrame", form, wanted)]
     elif isinstance(source, Part):
-        parts = [_sheet(formats.frame_grid(source.frame, source.start), source.file, form, wanted)]
+        parts = [
+            sheet_of(formats.frame_grid(source.frame, source.start), source.file, form, wanted)
+        ]
     else:
         parts = [
-            _sheet(formats.read_grid(path, anchors, form, wanted), str(path), form, wanted)
+            sheet_of(formats.read_grid(path, anchors, form, wanted), str(path), form, wanted)
             for path in formats.find_tables(source)
         ]
+    return join_sheets(parts, anchors, same_columns)
+
+
+def join_sheets(parts: list[Sheet], anchors: Collection[str], same_columns: bool = True) -> Sheet:
+    """The sheets of single files, end to end. They give up their columns."""
     first = parts[0]
     for part in parts:
         for anchor in anchors:
@@ -63,15 +70,15 @@ def read_sheet(
         [part.files[0] for part in parts],
         np.repeat(np.arange(len(parts)), [len(part) for part in parts]),
         np.concatenate([part.row for part in parts]),
-        form,
+        first.form,
         [part.marks[0] for part in parts],
-        {key: _join([part.typed[key] for part in parts]) for key in keys if key in wanted},
+        {key: _join([part.typed[key] for part in parts]) for key in keys if key in first.typed},
         {key: fault for part in reversed(parts) for key, fault in part.faults.items()},
         {key: doubt for part in reversed(parts) for key, doubt in part.doubts.items()},
     )
 
 
-def _sheet(grid: Grid, file: str, form: Format, verbatim: set[str]) -> Sheet:
+def sheet_of(grid: Grid, file: str, form: Format, verbatim: set[str]) -> Sheet:
     """One file's grid, with its cells tidied."""
     limits.check_size(file, len(grid.rows), len(grid.header))
     require(len(grid.rows), f"There are no rows below the header of {file}.")

@@ -55,9 +55,14 @@ def attribute_codes(
     return (torch.from_numpy(codes).long(), list(names)) if len(names) else (None, [])
 
 
+def require_groups(sheet: Sheet, group: str) -> None:
+    """Refuse a row without a group."""
+    sheet.refuse(group, sheet[group].isna(), "names no group. Fill it in or remove the row.")
+
+
 def group_codes(sheet: Sheet, group: str, strict: bool = True) -> Tensor:
     """A number for each row's group. Unless `strict`, a row without one is a group of its own."""
     codes = cells.categories(cells.present(sheet, group)).factorize()[0]
     if strict:
-        sheet.refuse(group, sheet[group].isna(), "names no group. Fill it in or remove the row.")
+        require_groups(sheet, group)
     return torch.from_numpy(np.where(codes < 0, -1 - np.arange(len(codes)), codes))

@@ -4,28 +4,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from tcri_lightning.data.cache import Cache
 from tcri_lightning.data.module import MultiEnvDataModule
-from tcri_lightning.data.rows import LazyInputs, Rows, checksum
-from tcri_lightning.data.tables import labelled, records, roles, schema, screening, workbooks
-from tcri_lightning.data.tables.encoder import EncodedInputs, Encoder
+from tcri_lightning.data.rows import LazyInputs, Rows
+from tcri_lightning.data.tables import labelled, limits, records, schema, screening, workbooks
+from tcri_lightning.data.tables.encoder import Encoder
+from tcri_lightning.data.tables.loaded import Contents, Loaded
+from tcri_lightning.data.tables.parquet import parquet_tables
 from tcri_lightning.data.tables.reading import read_sheet
+from tcri_lightning.data.tables.scanning import Scan
 from tcri_lightning.data.tables.sheet import Format, Sheet, fold
+from tcri_lightning.data.tables.streamed import DEFAULT_CACHE, Streamed
 from tcri_lightning.errors import listing, require
 
-ENCODED_AHEAD = 2**22
-"""A table of up to this many input values is encoded once, and a larger one batch by batch."""
+HEAD_ROWS = 4_096
 
 
 class Table(MultiEnvDataModule):
     """Tables with one row per example: text, workbooks, Parquet, Feather, JSON Lines, Stata, SPSS.
 
     Kinds of columns are inferred from training environments, and preprocessing is fitted on their
-    training rows. `notes` says what was inferred and what was left out.
+    training rows. `notes` says what was inferred and what was left out. Large Parquet files are
+    not loaded, but read in chunks into a cache on disk.
 
     Args:
         path: A file, a folder of files or a glob. From Python, also a pandas DataFrame.
@@ -48,7 +52,10 @@ class Table(MultiEnvDataModule):
             never saw. They count as missing.
         attribute: A column, such as the scanner, that the model should not rely on. It is never an
             input, and may be empty on most rows. It gives scores by group, and balances training.
+        cache: The folder in which large Parquet files are cached. By default ~/.cache/tcri/tables.
     """
+
+    max_val_rows = 200_000
 
     def __init__(
         self,
@@ -67,6 +74,7 @@ class Table(MultiEnvDataModule):
         missing: list[str | int | float] | None = None,
         allow_unseen: bool | None = None,
         attribute: str | None = None,
+        cache: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -91,14 +99,13 @@ class Table(MultiEnvDataModule):
         self.env, self.group, self.task = env, group, task
         self.features, self.drop, self.categorical = features, drop or [], categorical or []
         self.format = Format(encoding, decimal, sheet, date_order, missing)
-        self.allow_unseen = allow_unseen
-        self._table: labelled.Labelled
+        self.allow_unseen, self.cache = allow_unseen, cache
+        self._table: Contents
         self._layout: dict[str, Any] = {}
         self._identifiers: list[str] = []
-        self._raw: Tensor
         self._encoded: Tensor | LazyInputs | None = None
 
-    def _read(self) -> Sheet:
+    def _read(self) -> Contents:
         text = [*filter(None, [self.env, self.group, self.attribute]), *self.categorical]
         form = self.format
         if self.task == "classification":
@@ -108,11 +115,48 @@ class Table(MultiEnvDataModule):
             text += [column["name"] for column in inputs["columns"] if column["kind"] == "category"]
             if form.missing is None:
                 form = replace(form, missing=inputs["missing"])
+        options = (self.target_names, self.env, self.task, self.trained, self.training_names)
+        if scan := self._scan(form, text):
+            self._check_sheet_option([])
+            self._leave_records(scan)
+            cache = Cache(self.cache or DEFAULT_CACHE)
+            return Streamed(scan, cache, self.test_envs, *options, self.notes)
         sheet = read_sheet(self.path, [*self.target_names, *filter(None, [self.env])], form, text)
+        self._check_sheet_option(sheet.files)
+        return Loaded(labelled.read_labelled(self._fill_records(sheet), *options, self.notes))
+
+    def _scan(self, form: Format, text: list[str]) -> Scan | None:
+        """The files, if they are to be read a chunk at a time."""
+        if self.trained and (self.trained.get("migrated") or self.trained["inputs"]["filled"]):
+            return None
+        parts = [part for part in parquet_tables(self.path) if part.rows]
+        rows = sum(part.rows for part in parts)
+        if not parts or not limits.is_large(rows, len(parts[0].fields)):
+            return None
+        for part in parts:
+            limits.check_size(part.path, rows=part.rows)
+        return Scan(parts, form, text)
+
+    def _check_sheet_option(self, files: list[str]) -> None:
         require(
-            form.sheet is None or any(f.lower().endswith(workbooks.SUFFIXES) for f in sheet.files),
+            self.format.sheet is None or any(f.lower().endswith(workbooks.SUFFIXES) for f in files),
             "sheet applies to workbooks, and there is none.",
         )
+
+    def _leave_records(self, scan: Scan) -> None:
+        """Chunks would cut records apart, so their cells are not repeated."""
+        self._layout = {"group": self.group, "filled": []}
+        if not self.group:
+            return
+        if once := records.given_once(scan.head(0, HEAD_ROWS), self.group, self.target_names):
+            said = (
+                f"{listing(once, 30)} seems to stand only on the first row of a {self.group}, and "
+                "is not repeated in a table this large."
+            )
+            require(fold(self.env or "") not in map(fold, once), f"{said} Fill in {self.env}.")
+            self.notes.append(f"{said} On the other rows it counts as missing.")
+
+    def _fill_records(self, sheet: Sheet) -> Sheet:
         once = records.given_once(sheet, self.group, self.target_names) if self.group else []
         if self.trained and not self.trained["inputs"]["filled"]:
             once = [name for name in once if self.env and fold(name) == fold(self.env)]
@@ -123,31 +167,22 @@ class Table(MultiEnvDataModule):
         return sheet
 
     def load(self) -> dict[str, Rows]:
-        table = self._table = labelled.read_labelled(
-            self._read(),
-            self.target_names,
-            self.env,
-            self.task,
-            self.trained,
-            self.training_names,
-            self.notes,
-        )
+        table = self._table = self._read()
         self.labels, self._encoded = table.labels, None
         group = (
             self.group or self.trained["inputs"]["group"] if self.trained else self._find_group()
         )
         groups = None
         if group and (self.group or fold(group) in table.sheet.columns):
-            groups = records.group_codes(table.sheet, group, strict=bool(self.group))
-        known, self.attribute_names = records.attribute_codes(
-            table.sheet, self.attribute, needed=not self.trained
-        )
-        everything = Rows(torch.empty(len(table.y), 0), table.y, groups=groups, attributes=known)
+            groups = table.group_codes(group, strict=bool(self.group))
+        known, self.attribute_names = table.attribute_codes(self.attribute, needed=not self.trained)
+        y = table.y()
+        everything = Rows(torch.empty(len(y), 0), y, groups=groups, attributes=known)
         members = labelled.members(table.env, table.names)
         return {name: everything.subset(rows) for name, rows in members.items()}
 
     def where(self, env: str, position: int) -> str:
-        return self._table.sheet.where(position)
+        return self._table.where(position)
 
     def _reserved(self) -> list[str]:
         """The columns that have another role than an input's."""
@@ -159,10 +194,9 @@ class Table(MultiEnvDataModule):
         asked = set(map(sheet.key, [*(self.features or []), *self.categorical]))
         asked |= set(map(sheet.key, self._reserved()))
         # An identifier ties its rows together even if the user does not list it as a feature.
-        keys = [key for key in sheet.columns if key not in asked and key not in sheet.faults]
-        found = roles.identifiers(self._table, keys)
-        self._identifiers = list(found)
-        group = self.group or roles.choose_group(self._table, found, set(map(sheet.key, self.drop)))
+        keys = [key for key in sheet.columns if key not in asked]
+        self._identifiers, repeating = self._table.identifiers(keys, set(map(sheet.key, self.drop)))
+        group = self.group or repeating
         if group != self.group:
             self.notes.append(
                 f"{group} repeats, so it is the group: its rows stay on one side of the validation "
@@ -193,18 +227,15 @@ class Table(MultiEnvDataModule):
 
     def fit_inputs(self, train: dict[str, Rows]) -> dict[str, Any]:
         table, sheet, forced = self._table, self._table.sheet, set(map(fold, self.categorical))
-        rows = np.sort(torch.cat([part.positions for part in train.values()]).numpy())
-        columns, role = [], dict.fromkeys(sheet.columns, "left out")
-        for key in self._candidates():
-            name = sheet.names[key]
-            if key in self._identifiers:
-                role[key] = "identifier"
-                continue
-            kind = "category" if key in forced else schema.infer_kind(sheet, name, table.training)
-            column = schema.fit_column(sheet, name, kind, rows, table.env[rows], self.screened)
-            role[key] = kind if column else "constant"
-            if column:
-                columns.append(column)
+        rows = torch.cat([part.positions for part in train.values()]).numpy()
+        rows.sort()
+        role, keys = dict.fromkeys(sheet.columns, "left out"), self._candidates()
+        role |= {key: "identifier" for key in keys if key in self._identifiers}
+        keys = [key for key in keys if role[key] != "identifier"]
+        wanted = {sheet.names[key]: key in forced for key in keys}
+        fitted = table.fit_columns(wanted, rows, self.screened)
+        role |= {k: c["kind"] if c else "constant" for k, c in zip(keys, fitted, strict=True)}
+        columns = [column for column in fitted if column]
         role |= dict.fromkeys(map(sheet.key, self.target_names), "target")
         special = {
             "attribute": self.attribute,
@@ -230,44 +261,34 @@ class Table(MultiEnvDataModule):
 
     def encode_inputs(self, rows: Rows, inputs: dict[str, Any]) -> Rows:
         if self._encoded is None:
-            self._raw = raw = self._screen(inputs["columns"])
-            encoder = Encoder(inputs["columns"])
-            small = len(raw) * len(encoder.names) <= ENCODED_AHEAD
-            self._encoded = encoder(raw) if small else EncodedInputs(raw, encoder)
+            self._screen(inputs["columns"])
+            self._encoded = self._table.encoded(Encoder(inputs["columns"]))
         return replace(rows, x=self._encoded)
 
-    def _screen(self, columns: list[schema.Column]) -> Tensor:
-        """The raw inputs of all rows, once they have been checked. The cells are then let go."""
+    def _screen(self, columns: list[schema.Column]) -> None:
+        """Check the inputs of all rows."""
         table = self._table
-        members = labelled.members(table.env, table.names)
-        held = [members[name].numpy() for name in self.held_out(table.names)]
-        found = screening.screen(table.sheet, columns, held)
-        self._table = table._replace(sheet=replace(table.sheet, columns={}, typed={}))
+        held = self.held_out(table.names)
+        found = table.screen(columns, held)
         self.notes += screening.brief(found.notes)
         if not self.allow_unseen:
             self.objections += found.objections
         if self.trained is None and self.features is None:
-            roles.refuse_copies(self.target_names, columns, found.raw, table)
-        if held:
-            others = np.concatenate(held)
-            if same := screening.shared_rows(found.raw, table.columns()[0], table.training, others):
-                self.notes.append(
-                    f"{same:,} of {len(others):,} held-out rows are identical to a row of a "
-                    "training environment. If they are copies, test scores will flatter the model."
-                )
-        return found.raw
+            table.refuse_copies(self.target_names, columns)
+        if found.shared:
+            others = labelled.marked(table.env, table.names, held).sum()
+            self.notes.append(
+                f"{found.shared:,} of {others:,} held-out rows are identical to a row of a "
+                "training environment. If they are copies, test scores will flatter the model."
+            )
 
     def digest(self, rows: Rows) -> int:
-        # Of the cells, since encoded values differ in their last bits between processors.
-        value = checksum(rows.y)
-        for part in rows.positions.split(2**16):
-            value = checksum(self._raw.index_select(0, part).nan_to_num(torch.pi), value)
-        return value
+        return self._table.digest(rows)
 
     def raw_sample(self, rows: int) -> tuple[Tensor, Tensor]:
         drawn = [part.positions for part in self._drawn(rows).values()]
         env = torch.arange(len(drawn)).repeat_interleave(torch.tensor(list(map(len, drawn))))
-        return self._raw[torch.cat(drawn)], env
+        return self._table.raw(torch.cat(drawn)), env
 
     def sample_cells(self, rows: int) -> dict[str, Tensor]:
         raw = self.raw_sample(rows)[0]

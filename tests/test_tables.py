@@ -5,10 +5,9 @@ import pandas as pd
 import pytest
 import torch
 from helpers import fit, method, patients
-from tcri_lightning.datamodules import table
 
 from tcri_lightning import Table, predict
-from tcri_lightning.data.tables import cells
+from tcri_lightning.data.tables import cells, loaded
 from tcri_lightning.data.tables import lines as checked_lines
 from tcri_lightning.data.tables.reading import read_sheet
 from tcri_lightning.data.tables.sheet import Format
@@ -279,7 +278,7 @@ def test_an_unlabelled_sum_is_not_a_row():
 
 def test_encoding_by_the_batch_changes_nothing(monkeypatch):
     ahead = next(iter(read(patients()).train_dataloader()))
-    monkeypatch.setattr(table, "ENCODED_AHEAD", 0)
+    monkeypatch.setattr(loaded, "ENCODED_AHEAD", 0)
     torch.testing.assert_close(next(iter(read(patients()).train_dataloader())), ahead)
 
 

@@ -30,6 +30,13 @@ class Target(TypedDict):
     range: NotRequired[list[float]]
 
 
+class Known(NamedTuple):
+    """How a target was read in training, and its classes."""
+
+    read: Target
+    classes: list[Label]
+
+
 class Labelled(NamedTuple):
     """The rows that have a target.
 
@@ -66,38 +73,61 @@ def read_labelled(
 
     def locate(sheet: Sheet) -> tuple[Array, list[str], Array]:
         codes, names = environments(sheet, env)
-        wanted = [names.index(name) for name in training_names(names)]
-        return codes, names, np.flatnonzero(np.isin(codes, wanted))
+        return codes, names, np.flatnonzero(marked(codes, names, training_names(names)))
 
-    def drop(sheet: Sheet, marked: Array, note: str) -> Sheet:
-        require(not marked.all(), f"No row has a value in {listing(map(repr, targets))}.")
-        if marked.any():
-            notes.append(f"Dropped {marked.sum():,} row(s) {note}.")
-        return sheet.without(marked)
+    def drop(sheet: Sheet, rows: Array, note: str) -> Sheet:
+        require(not rows.all(), none_labelled(targets))
+        if rows.any():
+            notes.append(note)
+        return sheet.without(rows)
 
     sheet = sheet.without(_blank(sheet, targets[0]))
     totals = _totals(sheet, targets[0], env)
-    sheet = drop(sheet, totals, f"of totals: {sheet.places(totals)}")
+    sheet = drop(
+        sheet, totals, f"Dropped {totals.sum():,} row(s) of totals: {sheet.places(totals)}."
+    )
     for target in targets:
-        sheet = drop(sheet, np.asarray(sheet[target].isna()), f"with no {target}")
+        empty = np.asarray(sheet[target].isna())
+        sheet = drop(sheet, empty, dropped_note(empty.sum(), target))
     codes, names, training = locate(sheet)
     read: list[Target] = []
     for at, target in enumerate(targets):
-        coded, found = _coded(sheet, target, training, trained, at)
+        known = known_targets(trained)[at] if trained else None
+        coded, found = coded_targets(sheet, target, training, known)
         read.append(found)
         if coded.any():
             written = listing(cells.labels(sheet[target][coded].drop_duplicates()), 5)
-            sheet = drop(sheet, coded, f"with no {target}, which is written as {written}")
+            sheet = drop(sheet, coded, dropped_note(coded.sum(), target, written))
             codes, names, training = locate(sheet)
     labels: list[Any] | None = None
     if task_of(trained).regression if trained else _regression(sheet, targets, training, task):
-        columns = [_numbers(sheet, *pair) for pair in zip(targets, read, strict=True)]
+        columns = [numbers(sheet, *pair) for pair in zip(targets, read, strict=True)]
     else:
         classes = [_classes(sheet, target, training) for target in targets]
         columns, labels = [column for column, _ in classes], [own for _, own in classes]
     if len(targets) > 1:
         return Labelled(sheet, codes, names, training, torch.stack(columns, 1), labels, read)
     return Labelled(sheet, codes, names, training, columns[0], labels and labels[0], read)
+
+
+def none_labelled(targets: list[str]) -> str:
+    """The refusal of a table in which every row was dropped."""
+    return f"No row has a value in {listing(map(repr, targets))}."
+
+
+def dropped_note(count: int, target: str, written: str = "") -> str:
+    """The note on rows whose target is empty, or is `written` as something that means so."""
+    how = f", which is written as {written}" if written else ""
+    return f"Dropped {count:,} row(s) with no {target}{how}."
+
+
+def known_targets(trained: Spec) -> list[Known]:
+    """What a model knows of each of its targets."""
+    stored = trained["inputs"].get("targets")
+    return [
+        Known(stored[at].copy() if stored else {}, own["classes"])
+        for at, own in enumerate(trained.get("targets", {"": trained}).values())
+    ]
 
 
 def _regression(sheet: Sheet, targets: list[str], training: Array, task: TaskName | None) -> bool:
@@ -110,7 +140,8 @@ def _regression(sheet: Sheet, targets: list[str], training: Array, task: TaskNam
     return tasks[targets[0]] == "regression"
 
 
-def _numbers(sheet: Sheet, target: str, read: Target) -> Tensor:
+def numbers(sheet: Sheet, target: str, read: Target) -> Tensor:
+    """A target's values. Their unit is checked against `read`, or else entered there."""
     values, unit = amounts.numbers(sheet, target, read.get("unit"))
     if unit:
         read["unit"] = unit
@@ -124,19 +155,17 @@ def _blank(sheet: Sheet, target: str) -> Array:
     return np.zeros_like(blank) if blank.all() else blank
 
 
-def _coded(
-    sheet: Sheet, target: str, training: Array, trained: Spec | None, at: int
+def coded_targets(
+    sheet: Sheet, target: str, training: Array, known: Known | None
 ) -> tuple[Array, Target]:
-    """The rows whose target is a lone mark or a code for missing."""
-    stored = trained["inputs"].get("targets") if trained else None
-    read: Target = stored[at].copy() if stored else {}
+    """The rows whose target is a lone mark or a code for missing, as `known` or else as found."""
+    read: Target = known.read if known else {}
     marks = cells.lone_marks(sheet, target)
-    if sheet.form.missing is not None or (trained and "codes" not in read):
+    if sheet.form.missing is not None or (known and "codes" not in read):
         return np.zeros_like(marks), read
     values = amounts.parse(sheet, target).values
-    if trained:
-        own = list(trained.get("targets", {"": trained}).values())[at]
-        marks = marks & ~np.asarray(sheet[target].isin(own["classes"]))
+    if known:
+        marks = marks & ~np.asarray(sheet[target].isin(known.classes))
     else:
         read["codes"] = find_codes(values[training])
         usual = values[training][np.isfinite(values[training])]
@@ -215,17 +244,28 @@ def _are_classes(levels: Array) -> bool:
 
 
 def _classes(sheet: Sheet, target: str, training: Array) -> tuple[Tensor, list[Label]]:
+    codes, labels = spell_classes(*cells.distinct_labels(sheet[target]), training)
+    return torch.from_numpy(codes), labels
+
+
+def spell_classes(codes: Array, names: list[str], training: Array) -> tuple[Array, list[Label]]:
     """Each row's index into the labels. Spellings that differ in case are one class."""
-    codes, names = cells.distinct_labels(sheet[target])
-    codes = cells.usual_spellings(codes, names, training)[codes]
+    codes = cells.usual_spellings(codes, names, training).astype(codes.dtype)[codes]
     whole = pd.Series(names).str.fullmatch(r"0|-?[1-9]\d{0,17}")
-    as_numbers = whole[np.unique(codes[training])].all()
+    as_numbers = whole[pd.unique(codes[training])].all()
     found: list[Label] = [int(n) if as_numbers and whole[at] else n for at, n in enumerate(names)]
-    return torch.from_numpy(codes), found
+    return codes, found
+
+
+def marked(codes: Array, names: list[str], wanted: list[str]) -> Array:
+    """Whether each row is in one of the `wanted` environments."""
+    return np.asarray(np.isin(names, wanted)[codes])
 
 
 def members(codes: Array, names: list[str]) -> dict[str, Tensor]:
     """The row numbers in each environment."""
-    order = torch.from_numpy(np.argsort(codes, kind="stable"))
+    order = torch.from_numpy(
+        np.argsort(codes.astype(np.min_scalar_type(len(names))), kind="stable")
+    )
     counts = np.bincount(codes, minlength=len(names)).tolist()
     return dict(zip(names, order.split(counts), strict=True))

@@ -142,12 +142,13 @@ def _report_unseen(
             return
 
 
-def shared_rows(raw: Tensor, y: Array, training: Array, others: Array) -> int:
-    """How many of the `others` have the same inputs and target as one of the training rows."""
+def row_keys(raw: Tensor) -> Array:
+    """64 bits for each row, which are equal where the rows are."""
     rng = np.random.default_rng(0)
-    keys = np.ascontiguousarray(y).view(np.uint64).copy()
+    keys = np.zeros(len(raw), dtype=np.uint64)
     odd = rng.integers(2**62, size=raw.shape[1], dtype=np.uint64) * 2 + 1
-    for start in range(0, len(raw), 2**16):
-        bits = raw[start : start + 2**16].nan_to_num(torch.pi).double().numpy().view(np.uint64)
-        keys[start : start + 2**16] += ((bits ^ (bits >> 32)) * odd).sum(1, dtype=np.uint64)
-    return int(np.isin(keys[others], keys[training]).sum())
+    step = max(1, 2**16 // raw.shape[1])
+    for start in range(0, len(raw), step):
+        bits = raw[start : start + step].nan_to_num(torch.pi).double().numpy().view(np.uint64)
+        keys[start : start + step] = (bits ^ (bits >> 32)) @ odd
+    return keys

@@ -23,6 +23,7 @@ from tcri_lightning.core.coverage import Coverage
 from tcri_lightning.core.expectation import expect
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import kind_of, task_like, task_of
+from tcri_lightning.runs import resampling
 from tcri_lightning.runs.assessing import assess
 from tcri_lightning.runs.exporting import Deployed
 
@@ -275,3 +276,28 @@ def test_a_run_of_format_1_says_that_it_has_no_coverage():
     shutil.copytree(ROOT / "tests" / "format1" / "finished", "old")
     with pytest.raises(UserError, match="Train a new run"):
         predict(load("old"), ROOT / "tests" / "format1" / "patients.csv", coverage=0.9)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_large_test_gets_its_intervals_from_a_part_of_its_rows(size, monkeypatch):
+    logits, y = (each.repeat_interleave(size, 0) for each in true_logits(80_000 // size, 2))
+    env, groups = torch.arange(80_000) // 10_000, torch.arange(80_000) // size
+    monkeypatch.setattr(resampling, "MAX_ROWS", 8_000)
+    monkeypatch.setattr(resampling, "MIN_UNITS", 200)
+    kept, _ = resampling.thinned(task_like(logits, y), y, env.numpy(), 8, groups.numpy())
+    assert len(kept) < 10_000 and set(np.bincount(groups[kept])) == {0, size}
+    found = assessed(logits, y, env, groups if size > 1 else None)
+    low, high = found["confidence_intervals"]["accuracy"]["mean"]
+    accuracy = float((logits.argmax(1) == y).double().mean())
+    exact = 1.96 * (accuracy * (1 - accuracy) * size / 80_000) ** 0.5
+    assert (low + high) / 2 == pytest.approx(accuracy, abs=1e-4)
+    assert (high - low) / 2 == pytest.approx(exact, rel=0.15)
+
+
+def test_a_rare_class_keeps_its_environment_whole(monkeypatch):
+    monkeypatch.setattr(resampling, "MAX_ROWS", 1_000)
+    monkeypatch.setattr(resampling, "MIN_UNITS", 100)
+    rows = torch.arange(20_000)
+    y, env = (rows % torch.where(rows < 10_000, 2, 200) == 0).long(), rows // 10_000
+    task = task_like(torch.zeros(20_000, 2), y)
+    assert resampling.thinned(task, y, env.numpy(), 2, None)[1].tolist() == [0.05, 1]

@@ -14,7 +14,8 @@ from tcri_lightning.core.scores import summarize
 from tcri_lightning.core.tasks import Task
 from tcri_lightning.core.tasks.cells import Array, cell_means, ratio
 from tcri_lightning.errors import UserError
-from tcri_lightning.runs.resampling import jackknife, spans_environments
+from tcri_lightning.progress import working
+from tcri_lightning.runs.resampling import count_groups, jackknife, spans_environments, thinned
 
 CONFIDENCE = 0.95
 BLOCKS = 30
@@ -70,8 +71,8 @@ def _confidence(
 ) -> dict[str, Any]:
     """A metric's interval in each environment and for their mean, from its pseudo-values."""
     env = rows.env.long().numpy()
-    groups = np.arange(len(env)) if rows.groups is None else rows.groups.numpy()
-    units = np.bincount(np.unique(env + groups * len(values)) % len(values), minlength=len(values))
+    groups = None if rows.groups is None else rows.groups.numpy()
+    units = count_groups(env, len(values), groups)
     blocks = (~np.isnan(moved)).sum(1)
     parts = np.nan_to_num(moved) / np.sqrt((blocks * (blocks - 1)).clip(1))[:, None]
     variances = np.square(parts).sum(1) + unseen**2
@@ -81,7 +82,7 @@ def _confidence(
     if not used.any() or (blocks[used] < 2).any():
         return {"mean": None, "envs": envs}
     total, count = variances[used].sum(), units[used].sum()
-    if rows.groups is not None and spans_environments(env, groups):
+    if groups is not None and spans_environments(env, groups):
         total = np.square(parts[used].sum(0)).sum() + np.square(unseen[used]).sum()
         freedom, count = blocks[used].max() - 1, len(np.unique(groups))
     else:
@@ -94,6 +95,7 @@ def _confidence(
     return {"mean": mean, "envs": envs}
 
 
+@working("Finding confidence intervals")
 def assess(model: Algorithm, level: float = LEVEL) -> dict[str, Any]:
     """Coverage, calibration error and confidence intervals of the model's latest test.
 
@@ -123,21 +125,23 @@ def assess(model: Algorithm, level: float = LEVEL) -> dict[str, Any]:
     if (error := _calibration_error(model, rows)) is not None:
         found["calibration_error"] = summary(error, False)
 
-    def measure(kept: Array) -> dict[str, Array]:
+    def measure(kept: Array | slice) -> dict[str, Array]:
         scores = task.measure(rows.outputs[kept], rows.y[kept], env[kept], envs)
         if held is not None:
             scores["coverage"] = cell_means(held[kept], env[kept], envs)
         return scores
 
-    moved = jackknife(
-        measure, env, envs, None if rows.groups is None else rows.groups.numpy(), BLOCKS
-    )
+    groups = None if rows.groups is None else rows.groups.numpy()
+    some, shares = thinned(task, rows.y, env, envs, groups)
+    own = None if groups is None else groups[some]
+    moved = jackknife(lambda kept: measure(some[kept]), env[some], envs, own, BLOCKS)
+    moved = {metric: values * np.sqrt(shares)[:, None] for metric, values in moved.items()}
     unseen = task.unseen_errors(rows.y, env, envs)
     found["confidence_level"], found["grouped"] = CONFIDENCE, rows.groups is not None
     found["confidence_intervals"] = {
         metric: _confidence(
             task, metric, values, moved[metric], unseen.get(metric, np.zeros(envs)), rows
         )
-        for metric, values in measure(np.ones(len(env), bool)).items()
+        for metric, values in measure(slice(None)).items()
     }
     return found

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from tcri_lightning.core.tasks import Task
@@ -11,6 +12,8 @@ from tcri_lightning.core.tasks.cells import Array, defined_mean
 MIN_BLOCKS, MAX_BLOCKS = 20, 100
 MAX_VALUES = 5_000_000
 MAX_CELLS = 5_000
+MAX_ROWS, MIN_UNITS = 500_000, 2_000
+"""More rows are thinned, as far as that leaves an environment so many groups, and of each class."""
 
 
 def spans_environments(env: Array, groups: Array) -> bool:
@@ -33,6 +36,33 @@ def _blocks(env: Array, groups: Array | None, blocks: int) -> Array:
     place = np.empty_like(order)
     place[order] = np.arange(len(home)) - home.searchsorted(home)
     return np.asarray(place[member] % blocks)
+
+
+def thinned(
+    task: Task, y: Tensor, env: Array, envs: int, groups: Array | None
+) -> tuple[Array, Array]:
+    """Enough rows to measure a score's spread on, and the share of each environment that they are.
+
+    The variance of a score on all rows is that share of its variance on these.
+    """
+    if len(env) <= MAX_ROWS:
+        return np.arange(len(env)), np.ones(envs)
+    sizes, rng = np.bincount(env, minlength=envs), np.random.default_rng(0)
+    fewest, draws = sizes, rng.random(len(env))
+    if groups is not None:
+        member = pd.factorize(groups)[0]
+        fewest, draws = count_groups(env, envs, member), draws[member]
+    for labels in () if task.regression else y.reshape(len(y), -1).T.numpy():
+        width = int(labels.max()) + 2
+        counts = np.bincount(env * width + labels.clip(-1) + 1, minlength=envs * width)
+        fewest = np.minimum(fewest, np.where(counts, counts, len(y)).reshape(envs, -1).min(1))
+    shares = np.maximum(MAX_ROWS / envs / sizes.clip(1), MIN_UNITS / fewest.clip(1)).clip(max=1)
+    return np.flatnonzero(draws < shares[env]), shares
+
+
+def count_groups(env: Array, envs: int, groups: Array | None) -> Array:
+    """Each environment's groups, or without any, its rows."""
+    return np.bincount(env if groups is None else pd.unique(env + groups * envs) % envs, None, envs)
 
 
 def deviations(

@@ -20,7 +20,6 @@ from torch.nn.utils import parameters_to_vector
 from benchmarks import harness
 from benchmarks.speed import peer
 from tcri_lightning import algorithms, functional
-from tcri_lightning.algorithms.tcri.dependence import STEP_BANDWIDTH_ROWS
 
 INPUTS, ROWS, CLASSES, RATE = 8, 64, 3, 0.1
 Options = dict[str, Any]
@@ -191,7 +190,7 @@ def compare_tcri(module: ModuleType, rows: int) -> None:
     generator = torch.Generator().manual_seed(0)
     y, (a, noise) = torch.arange(rows) % 2, torch.randn(2, rows, INPUTS, generator=generator)
     both = torch.stack([a + 2 * y[:, None], a + noise]).requires_grad_()
-    ours = functional.class_hsic(both[0], both[1], y, STEP_BANDWIDTH_ROWS)
+    ours = functional.class_hsic(both[0], both[1], y)
     theirs = module.TCRI_HSIC.tcri(both[0], both[1], y)
     gradients = (torch.autograd.grad(value, both)[0].flatten() for value in (ours, theirs))
     _row(f"TCRI, {rows} rows", (ours / theirs).item(), *gradients)
@@ -214,7 +213,7 @@ def main() -> None:
             print(harness.row(name, "needs backpack-for-pytorch", "", ""))
         else:
             compare(module, name, case)
-    for rows in (8, 32, 64, 256) if options.tcri else ():
+    for rows in (8, 32, 64, 256, 1024) if options.tcri else ():
         compare_tcri(peer(options.tcri)[0], rows)
 
 

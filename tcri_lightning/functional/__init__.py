@@ -11,6 +11,7 @@ from tcri_lightning.functional.alignment import (
     loss_mmd,
     mmd,
 )
+from tcri_lightning.functional.class_kernels import class_hsic
 from tcri_lightning.functional.conditional import (
     conditional_covariance,
     residuals,
@@ -20,7 +21,7 @@ from tcri_lightning.functional.conditional import (
 from tcri_lightning.functional.directions import mean_shift_directions, noise_shift_directions
 from tcri_lightning.functional.gap import Gap, chi_squared_limit, invariance_gap
 from tcri_lightning.functional.irm import irm_penalty, slope_penalty
-from tcri_lightning.functional.kernels import class_hsic, hsic, median_distance, random_feature_hsic
+from tcri_lightning.functional.kernels import hsic, median_distance, random_feature_hsic
 from tcri_lightning.functional.losses import loss_gradients, losses, target_score
 
 __all__ = [

@@ -11,6 +11,23 @@ from tcri_lightning.functional.precision import full_precision
 BANDWIDTH_ROWS = 256
 BLOCK_ENTRIES = 2**20
 GPU_BLOCK_ENTRIES = 2**26
+EQUAL = 16
+"""Two rows are equal if their squared distance is within so many roundings of their norms'."""
+
+
+def all_pairs(x: Tensor) -> Tensor:
+    """The places (2, pairs) of every two rows of `x`. A lone row is paired with itself."""
+    rows = x.shape[-2]
+    return torch.triu_indices(rows, rows, min(1, rows - 1), device=x.device)
+
+
+def median_place(values: Tensor) -> Tensor:
+    """Where along the last dimension the lower median lies, NaN aside. Shape (..., 1)."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return values.nanmedian(-1, keepdim=True).indices
+    # CUDA's median refuses to say which of several equal values it took.
+    middle = (values.isfinite().sum(-1, keepdim=True) - 1).clamp_min(0) // 2
+    return values.nan_to_num(torch.inf).argsort(stable=True).gather(-1, middle)
 
 
 def _pairs(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,20 +37,9 @@ def _pairs(x: Tensor) -> tuple[Tensor, Tensor]:
     norms = gram.diagonal(dim1=-2, dim2=-1)
     sums = norms.unsqueeze(-1) + norms.unsqueeze(-2)
     squared = sums - 2 * gram
-    squared.masked_fill_(squared <= 16 * torch.finfo(x.dtype).eps * sums, torch.nan)
-    rows = x.shape[-2]
-    pairs = torch.triu_indices(rows, rows, min(1, rows - 1), device=x.device)
-    return pairs, squared.flatten(-2).index_select(-1, pairs[0] * rows + pairs[1])
-
-
-def _ends(x: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """The first and the second rows of pairs (2, ..., count), each (..., count, features)."""
-    first, second = (x.take_along_dim(rows[..., None], -2) for rows in pairs)
-    return first, second
-
-
-def _distances(first: Tensor, second: Tensor, known: Tensor) -> Tensor:
-    return (first - second).square().sum(-1).where(known, 1.0).sqrt()
+    squared.masked_fill_(squared <= EQUAL * torch.finfo(x.dtype).eps * sums, torch.nan)
+    pairs = all_pairs(x)
+    return pairs, squared.flatten(-2).index_select(-1, pairs[0] * x.shape[-2] + pairs[1])
 
 
 @full_precision
@@ -45,13 +51,10 @@ def median_distance(x: Tensor, sample: int = BANDWIDTH_ROWS) -> Tensor:
     """
     x = x[..., :: math.ceil(x.shape[-2] / sample), :]
     pairs, squared = _pairs(x)
-    if torch.are_deterministic_algorithms_enabled():
-        # CUDA's median refuses to say which of several equal values it took.
-        middle = (squared.isfinite().sum(-1, keepdim=True) - 1).clamp_min(0) // 2
-        at = squared.nan_to_num(torch.inf).argsort(stable=True).gather(-1, middle)
-    else:
-        at = squared.nanmedian(-1, keepdim=True).indices
-    return _distances(*_ends(x, pairs[:, at]), squared.gather(-1, at).isfinite())[..., 0]
+    at = median_place(squared)
+    first, second = (x.take_along_dim(rows[..., None], -2) for rows in pairs[:, at])
+    known = squared.gather(-1, at).isfinite()
+    return (first - second).square().sum(-1).where(known, 1.0).sqrt()[..., 0]
 
 
 def in_bandwidths(x: Tensor, sample: int = BANDWIDTH_ROWS, detach: bool = False) -> Tensor:
@@ -59,21 +62,6 @@ def in_bandwidths(x: Tensor, sample: int = BANDWIDTH_ROWS, detach: bool = False)
     x = x.unsqueeze(-1) if x.ndim == 1 else x
     x = x - x.detach().mean(-2, keepdim=True)
     return x / median_distance(x.detach() if detach else x, sample)[..., None, None]
-
-
-def _in_class_bandwidths(x: Tensor, classes: Tensor, sample: int) -> Tensor:
-    """`in_bandwidths` within each class. One without a pair in the sample gets that of all rows."""
-    x, every = in_bandwidths(x, sample), math.ceil(classes.shape[-1] / sample)
-    drawn = x[..., ::every, :]
-    pairs, squared = _pairs(drawn)
-    one, other = (classes[..., ::every][..., rows] for rows in pairs)
-    owners = one.where((one == other) & squared.isfinite(), -1)
-    by_distance = squared.nan_to_num(torch.inf).argsort(stable=True)
-    owners, by_class = owners.gather(-1, by_distance).sort(stable=True)
-    start, stop = (torch.searchsorted(owners, classes.contiguous(), right=r) for r in (False, True))
-    at = by_distance.gather(-1, by_class.gather(-1, (start + stop - 1).clamp_min(0) // 2))
-    first, second = _ends(drawn, pairs[:, at])
-    return (x - first.detach()) / _distances(first, second, start < stop)[..., None]
 
 
 @full_precision
@@ -105,25 +93,11 @@ def hsic(
         >>> bool(hsic(x, x**2) > 10 * hsic(x, torch.arange(100.0) % 3))
         True
     """
-    return _hsic(in_bandwidths(x, sample, detach), in_bandwidths(y, sample, detach), groups, False)
-
-
-@full_precision
-def class_hsic(x: Tensor, y: Tensor, classes: Tensor, sample: int = BANDWIDTH_ROWS) -> Tensor:
-    """TCRI's published penalty: the mean over the classes present of `trace(K H L H) / n`.
-
-    Each class has its own kernels and bandwidths, but `n` counts all rows. So under dependence it
-    grows with the rows, and is about `n / classes^2` times `hsic`, whose arguments it takes.
-    """
-    x, y = (_in_class_bandwidths(z, classes, sample) for z in (x, y))
-    return _hsic(x, y, classes, True)
-
-
-def _hsic(x: Tensor, y: Tensor, groups: Tensor | None, grows: bool) -> Tensor:
+    x, y = in_bandwidths(x, sample, detach), in_bandwidths(y, sample, detach)
     if x.shape[:-1] != y.shape[:-1]:
         raise ValueError(f"hsic needs the same rows in x and y, not {x.shape} and {y.shape}.")
     dtype = torch.promote_types(x.dtype, y.dtype)
-    value: Tensor = _BlockHSIC.apply(x.to(dtype), y.to(dtype), groups, grows)
+    value: Tensor = _BlockHSIC.apply(x.to(dtype), y.to(dtype), groups)
     return value
 
 
@@ -187,14 +161,13 @@ class _BlockHSIC(torch.autograd.Function):
     """Takes the gradient along with the value, so that no kernel waits for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, groups: Tensor | None, grows: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, y: Tensor, groups: Tensor | None) -> Tensor:
         entries = BLOCK_ENTRIES if x.is_cpu else GPU_BLOCK_ENTRIES
         height = max(16, entries // x[..., 0].numel())
         blocks = [slice(start, start + height) for start in range(0, x.shape[-2], height)]
         k, m = _Kernel(x, groups, blocks), _Kernel(y, groups, blocks)
         sizes = _group_sums(torch.ones_like(x[..., 0]), groups)
-        divisors = x.shape[-2] if grows else sizes.square()
-        weights = 1 / (divisors * (1 / sizes).sum(-1, keepdim=True))
+        weights = 1 / (sizes.square() * (1 / sizes).sum(-1, keepdim=True))
         k_offsets, m_offsets = k.offsets(sizes), m.offsets(sizes)
         values, x_grads, y_grads = [], [], []
         for rows in blocks:
@@ -213,6 +186,6 @@ class _BlockHSIC(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x_grad, y_grad = ctx.saved_tensors
-        return x_grad * grad[..., None, None], y_grad * grad[..., None, None], None, None
+        return x_grad * grad[..., None, None], y_grad * grad[..., None, None], None

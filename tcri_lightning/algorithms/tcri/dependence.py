@@ -28,5 +28,5 @@ def dependence(
         design = task.design(y)
         a, b = F.residuals(a, design), F.residuals(b, design)
     elif not migrated:
-        return F.class_hsic(a, b, y, STEP_BANDWIDTH_ROWS).mean()
+        return F.class_hsic(a, b, y).mean()
     return F.hsic(a, b, y if task.classes else None, STEP_BANDWIDTH_ROWS, detach=migrated).mean()

@@ -1,7 +1,7 @@
 """The training loop that every method shares. A method overrides `objective` or `penalty`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tcri_lightning.algorithms import members, probing, profiling
 from tcri_lightning.algorithms.averager import Averager
-from tcri_lightning.algorithms.chooser import AVERAGING
+from tcri_lightning.algorithms.chooser import AVERAGING, MAX_LOGGED_ENVS
 from tcri_lightning.algorithms.decay import PRECISIONS, choose_precision
-from tcri_lightning.core.batches import Batch, FoldBatch, fold_of, join
+from tcri_lightning.core.batches import Batch, FoldBatch, Stacked, join
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.spec import SAMPLE_VALUES, Serving, Spec, sample_rows
 from tcri_lightning.errors import listing, require
@@ -88,12 +88,14 @@ class Algorithm(Averager):
         require(weight_decay is None or weight_decay >= 0, "weight_decay cannot be negative.")
         self.lr, self.weight_decay, self.probe = lr, weight_decay, probe
         self._new_heads = False
+        self._chosen_precision: float | None = None
         self.make_optimizer: Callable[..., torch.optim.Optimizer] | None = None
         self.make_scheduler: Callable[..., Any] | None = None
         self.steps = 1
         self.step_envs: list[str] = []
         """The environments of the current step, in the order of `Envs`."""
-        self._fold: Tensor | None = None
+        self.batch: Stacked | None = None
+        """During a step, this device's rows."""
         self._terms: dict[str, Tensor | float] = {}
         self._finite: Tensor | bool = True
 
@@ -137,7 +139,7 @@ class Algorithm(Averager):
             return
         require(not self._given["lost"], "To train on, give the loss again: load(run, loss=...).")
         # An adapter fits only the weights that it was made for.
-        self.adapted = self.home = None
+        self.adapted = self.home = self._chosen_precision = None
         self.data.expect_backbone(self.named_backbone)
         known = self.built and self._knows_data()
         self.check_setup()
@@ -206,8 +208,9 @@ class Algorithm(Averager):
 
     def start_lines(self, apart: members.Members, rows: FoldBatch) -> None:
         """Fit the lines from which members that train apart start."""
+        decay = self.rates()["weight_decay"]
         for network in self.networks().values():
-            apart.start(network, rows, self.task, self.rates()["weight_decay"])
+            apart.start(network, rows, self.task, decay)
 
     def reusable(self) -> Network | None:
         """The network whose weights may start a run on other data."""
@@ -245,9 +248,11 @@ class Algorithm(Averager):
             return PRIOR_PRECISION
         if not self.family.linear or self.weight_decay is not None or self.spec.get("migrated"):
             return PRECISIONS[0]
-        x, y, env = self.data.train_sample(self.sample_size(2**22))
-        x, y = (x - x.mean(0)) / x.std(0).clamp_min(1e-6), self.task.encode(y, x.dtype)
-        return choose_precision(x, y, env, self.task, self.data.train_rows)
+        if self._chosen_precision is None:
+            x, y, env = self.data.train_sample(self.sample_size(2**22))
+            x, y = (x - x.mean(0)) / x.std(0).clamp_min(1e-6), self.task.encode(y, x.dtype)
+            self._chosen_precision = choose_precision(x, y, env, self.task, self.data.train_rows)
+        return self._chosen_precision
 
     def rates(self) -> dict[str, float]:
         """The learning rate and the weight decay of the default optimizer."""
@@ -292,26 +297,31 @@ class Algorithm(Averager):
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def training_step(self, batch: dict[str, Batch | FoldBatch], batch_idx: int = 0) -> Tensor:
-        folds = [fold for part in batch.values() if (fold := fold_of(part)) is not None]
-        self.step_envs, self._fold = list(batch), torch.stack(folds) if folds else None
-        y = torch.stack([part.y for part in batch.values()])
-        inputs = [part.x for part in batch.values()]
-        y = self.task.encode(y, cast(torch.dtype, self.dtype)).to(self.device)
-        loss, risks = self.run_step(inputs, y)
+    def step_values(self, field: str) -> Tensor | None:
+        """This step's `beliefs` or `offsets` from all devices, if its rows have them."""
+        values = getattr(self.batch, field, None)
+        return None if values is None else self.gather(values)
+
+    def training_step(self, batch: Mapping[str, Batch | FoldBatch], batch_idx: int = 0) -> Tensor:
+        self.batch = rows = Stacked.of(batch)
+        self.step_envs, y = rows.names, self.task.encode(rows.y, cast(torch.dtype, self.dtype))
+        loss, risks = self.run_step(rows.inputs, y.to(self.device))
         self._finite = loss.detach().isfinite() & self._finite
         # Logging costs more than a small model's step, so log only what will be written.
         trainer = internals.attached(self)
         if trainer is not None and internals.will_log(trainer):
             self.check_finite()
-            terms = {f"risk/env/{name}": risk for name, risk in zip(batch, risks, strict=True)}
+            each = (
+                zip(rows.names, risks, strict=True) if len(self.places) <= MAX_LOGGED_ENVS else ()
+            )
+            terms = {f"risk/env/{name}": risk for name, risk in each}
             self.log("train/loss", loss, prog_bar=True)
             terms |= {"risk/mean": risks.mean()}
             self.log_dict({f"train/{name}": value for name, value in (terms | self._terms).items()})
-        self._terms = {}
+        self.batch, self._terms = None, {}
         return loss
 
-    def run_step(self, inputs: list[Any], y: Tensor) -> tuple[Tensor, Tensor]:
+    def run_step(self, inputs: Tensor | list[Any], y: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and each environment's risk, from each one's inputs and the stacked targets."""
         envs = self.forward_envs(join(inputs), y)
         with torch.autocast(self.device.type, enabled=False):
@@ -329,7 +339,8 @@ class Algorithm(Averager):
         passed, shape = members.forward(network, x), y.shape[:2]
         with torch.autocast(self.device.type, enabled=False):
             losses = self.members.losses(passed, y.flatten(0, 1), self.task).unflatten(1, shape)
-        seen = self.members.seen(self.step_places()[:, None].expand(shape), self._fold)
+        fold = self.batch.fold if self.batch else None
+        seen = self.members.seen(self.step_places()[:, None].expand(shape), fold)
         losses, counts = (self.gather(each.sum(0)) for each in (losses * seen, seen))
         features, outputs = (self.gather(part.unflatten(0, shape)) for part in passed[:2])
         return Envs(features, outputs, self.gather(y), self.member_risks(losses, counts))

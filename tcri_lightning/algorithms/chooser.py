@@ -25,6 +25,8 @@ from tcri_lightning.training import internals, loaders
 from tcri_lightning.training.selection import Snapshot, judge, keep_better, weights_of
 
 AVERAGING = (StochasticWeightAveraging, WeightAveraging)
+MAX_LOGGED_ENVS = 32
+"""Beyond so many, training logs no single environment: Lightning is slow with thousands of keys."""
 
 
 class Chooser(Placer):
@@ -263,7 +265,8 @@ class Chooser(Placer):
         elif self._leading != (name, kept["step"]):
             self.scores["val"] = self._score(kept["outputs"], kept.get("site_outputs"))
         self._leading = name, kept["step"]
-        return logged | tags("val", self.scores["val"]) | tags("latest", latest, envs=False)
+        few = len(self.data.env_names("val")) <= MAX_LOGGED_ENVS
+        return logged | tags("val", self.scores["val"], few) | tags("latest", latest, envs=False)
 
     def _validate_now(self) -> None:
         """A validation outside Lightning's loop, of weights that it has not seen."""

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from tcri_lightning.algorithms.base import Algorithm, Envs
-from tcri_lightning.core.batches import Batch, FoldBatch, stacked
 from tcri_lightning.core.spec import Serving
 
 
@@ -15,17 +14,12 @@ class ERM(Algorithm):
     """
 
     fits_only = True
-    _offsets: Tensor | None = None
 
     def serving(self) -> Serving:
         plain = self.fits_only and self.members is None and self.task.loss is None
         return super().serving()._replace(offsets=plain)
 
-    def training_step(self, batch: dict[str, Batch | FoldBatch], batch_idx: int = 0) -> Tensor:
-        self._offsets = stacked(batch, "offsets")
-        return super().training_step(batch, batch_idx)
-
     def objective(self, envs: Envs) -> Tensor:
-        if self._offsets is None:
+        if (offsets := self.step_values("offsets")) is None:
             return super().objective(envs)
-        return self.task.risks(envs.outputs + self.gather(self._offsets), envs.y).mean()
+        return self.task.risks(envs.outputs + offsets, envs.y).mean()

@@ -25,7 +25,7 @@ class Passes:
         risks: By environment, its risk in the first pass over it.
     """
 
-    def __init__(self, model: Algorithm, inputs: list[Any], y: Tensor) -> None:
+    def __init__(self, model: Algorithm, inputs: Tensor | list[Any], y: Tensor) -> None:
         self._model, self._inputs, self._y = model, inputs, y
         self._named = {k: p for k, p in model.network.named_parameters() if p.requires_grad}
         self.weights = torch.cat([p.flatten() for p in self._named.values()])
@@ -87,7 +87,7 @@ class GradientAlgorithm(Algorithm):
         """What stands for the gradient of `passes.weights`. It must pass over every environment."""
         raise NotImplementedError
 
-    def run_step(self, inputs: list[Any], y: Tensor) -> tuple[Tensor, Tensor]:
+    def run_step(self, inputs: Tensor | list[Any], y: Tensor) -> tuple[Tensor, Tensor]:
         passes = Passes(self, inputs, y)
         direction = self.direction(passes).detach()
         risks = torch.stack([passes.risks[env] for env in range(len(passes))])

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from tcri_lightning.algorithms import members
 from tcri_lightning.algorithms.base import Algorithm, Envs
 from tcri_lightning.backbones.base import DEFAULT_STEPS
-from tcri_lightning.core.batches import Batch, FoldBatch, stacked
+from tcri_lightning.core.batches import FoldBatch
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.spec import Serving
 from tcri_lightning.errors import require
+from tcri_lightning.functional import segments
 from tcri_lightning.training.selection import Snapshot
 
 ROUNDS = 8
@@ -21,20 +21,20 @@ TINY = 1e-12
 
 
 class _Groups(NamedTuple):
-    """Each row's share in every attribute or environment, and its class."""
+    """The groups that each row may be in, (rows, choices), and its share in each."""
 
+    places: Tensor
     shares: Tensor
-    label: Tensor
-    classes: int
+    groups: int
 
     def sums(self, values: Tensor) -> Tensor:
         """By group, from a value for each row."""
         parts = self.shares.to(values) * values.reshape(-1, 1)
-        return (parts.T @ one_hot(self.label, self.classes).to(values)).flatten()
+        return segments.sums(parts.flatten(), self.places.flatten(), self.groups)
 
     def spread(self, values: Tensor) -> Tensor:
         """By row, from a value for each group."""
-        return (self.shares * values.view(-1, self.classes).T[self.label]).sum(1)
+        return (self.shares * values[self.places]).sum(1)
 
 
 class GroupDRO(Algorithm):
@@ -61,7 +61,6 @@ class GroupDRO(Algorithm):
         super().__init__(**kwargs)
         require(step_size >= 0, "step_size cannot be negative.")
         self.step_size, self.by_class = step_size, by_class
-        self._beliefs: Tensor | None = None
         self._rows: tuple[Tensor, Tensor] | None = None
 
     def check_setup(self) -> None:
@@ -88,18 +87,16 @@ class GroupDRO(Algorithm):
     def serving(self) -> Serving:
         return super().serving()._replace(beliefs=True)
 
-    def training_step(self, batch: dict[str, Batch | FoldBatch], batch_idx: int = 0) -> Tensor:
-        self._beliefs, self._rows = stacked(batch, "beliefs"), None
-        return super().training_step(batch, batch_idx)
-
     def member_risks(self, losses: Tensor, counts: Tensor) -> Tensor:
         self._rows = losses, counts
         return super().member_risks(losses, counts)
 
     def _membership(self, place: Tensor, beliefs: Tensor | None, y: Tensor) -> _Groups:
-        kinds = len(self.log_weights) // self._classes
+        shares, kinds = torch.ones_like(place[:, None]), place[:, None]
+        if beliefs is not None:
+            shares, kinds = beliefs, torch.arange(beliefs.shape[1], device=place.device)
         label = y if self._classes > 1 else torch.zeros_like(place)
-        return _Groups(one_hot(place, kinds) if beliefs is None else beliefs, label, self._classes)
+        return _Groups(kinds * self._classes + label[:, None], shares, len(self.log_weights))
 
     def _ascend(self, risks: Tensor, present: Tensor, step_size: float) -> Tensor:
         """Move weight to the worst of the groups that are present, and return their weights."""
@@ -109,19 +106,19 @@ class GroupDRO(Algorithm):
         return (self.log_weights + present.log()).softmax(0)
 
     def objective(self, envs: Envs) -> Tensor:
-        places = self.step_places()
-        if self._beliefs is None and self._classes == 1:
+        places, beliefs = self.step_places(), self.step_values("beliefs")
+        if beliefs is None and self._classes == 1:
             # A user's loss need not be a mean over rows.
-            own = one_hot(places, len(self.log_weights)).to(envs.risks)
-            risks, present = envs.risks @ own, own.sum(0)
+            each = envs.risks, torch.ones_like(envs.risks)
+            risks, present = (segments.sums(v, places, len(self.log_weights)) for v in each)
         else:
-            beliefs = None if self._beliefs is None else self.gather(self._beliefs).flatten(0, 1)
+            beliefs = None if beliefs is None else beliefs.flatten(0, 1)
             place = places.repeat_interleave(envs.y.shape[1])
             groups = self._membership(place, beliefs, envs.y.flatten(0, 1))
             losses, counts = self._rows or (self.task.row_losses(envs.outputs, envs.y), None)
             sizes = groups.sums(torch.ones_like(losses) if counts is None else counts.to(losses))
             risks, present = groups.sums(losses) / sizes.clamp_min(TINY), sizes.clamp_max(1)
-        weights = self._ascend(risks, present, self.step_size)
+        weights, self._rows = self._ascend(risks, present, self.step_size), None
         self.record("largest_weight", weights.max())
         return weights @ risks
 

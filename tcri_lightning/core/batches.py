@@ -1,8 +1,9 @@
 """Batches, whose inputs are a tensor or whatever a user's loader collates."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -57,19 +58,87 @@ def fold_of(batch: Any) -> Tensor | None:
     return batch.fold if isinstance(batch, FoldBatch) else None
 
 
-def stacked(batch: Mapping[str, Any], field: str) -> Tensor | None:
-    """A field of a training step's `FoldBatch`es, with environments first, if they have it."""
-    values = [getattr(part, field, None) for part in batch.values()]
-    present = [each for each in values if each is not None]
-    return torch.stack(present) if present else None
+class Stacked(NamedTuple):
+    """A training step's rows, with environments first. The last three are as in `FoldBatch`.
+
+    Attributes:
+        inputs: Each environment's, in one tensor or in a list.
+    """
+
+    names: list[str]
+    inputs: Tensor | list[Any]
+    y: Tensor
+    fold: Tensor | None = None
+    beliefs: Tensor | None = None
+    offsets: Tensor | None = None
+
+    @classmethod
+    def of(cls, step: Mapping[str, Batch | FoldBatch]) -> "Stacked":
+        """From each environment's batch."""
+        if isinstance(step, Step) and (whole := step.untouched):
+            return whole
+
+        def field(name: str) -> Any:
+            values = [getattr(part, name, None) for part in step.values()]
+            return None if values[0] is None else torch.stack(cast(list[Tensor], values))
+
+        return cls(list(step), [part.x for part in step.values()], *map(field, cls._fields[2:]))
+
+    def part(self, at: int) -> Batch | FoldBatch:
+        """One environment's batch."""
+        fold, beliefs, offsets = (None if each is None else each[at] for each in self[3:])
+        if fold is beliefs is offsets is None:
+            return Batch(self.inputs[at], self.y[at])
+        return FoldBatch(self.inputs[at], self.y[at], fold, beliefs=beliefs, offsets=offsets)
+
+
+class Step(MutableMapping[str, Batch | FoldBatch]):
+    """A training step: each environment's batch, by name.
+
+    The rows are cut into those batches only when something asks for them, and our methods do not.
+
+    Attributes:
+        untouched: The rows, until then.
+    """
+
+    def __init__(self, rows: Stacked | Mapping[str, Batch | FoldBatch]) -> None:
+        self.untouched = rows if isinstance(rows, Stacked) else None
+        if not isinstance(rows, Stacked):
+            self._parts = dict(rows)
+
+    @cached_property
+    def _parts(self) -> dict[str, Batch | FoldBatch]:
+        rows, self.untouched = self.untouched, None
+        assert rows is not None
+        return {name: rows.part(at) for at, name in enumerate(rows.names)}
+
+    def __getitem__(self, name: str) -> Batch | FoldBatch:
+        return self._parts[name]
+
+    def __setitem__(self, name: str, batch: Batch | FoldBatch) -> None:
+        self._parts[name] = batch
+
+    def __delitem__(self, name: str) -> None:
+        del self._parts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __repr__(self) -> str:
+        return repr(self._parts)
 
 
 class Parts(list[Any]):
     """Inputs that cannot be stacked, such as sequences padded to different lengths."""
 
 
-def join(inputs: Sequence[Any]) -> Any:
+def join(inputs: Sequence[Any] | Tensor) -> Any:
     """Several batches of inputs as one: stacked if their shapes allow, and otherwise `Parts`."""
+    if isinstance(inputs, Tensor):
+        return inputs.flatten(0, 1)
     first = inputs[0]
     if _stackable(inputs):
         return torch.cat(list(inputs))

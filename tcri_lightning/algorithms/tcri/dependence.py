@@ -23,7 +23,7 @@ def dependence(
     if measure == "correlation":
         return correlation(general.outputs, specific.outputs, y, task).mean()
     if measure == "covariance":
-        return F.conditional_covariance(a, b, task.design(y)).abs().sum((-2, -1)).mean()
+        return F.conditional_covariance(a, b, task.given(y)).abs().sum((-2, -1)).mean()
     if not task.classes:
         design = task.design(y)
         a, b = F.residuals(a, design), F.residuals(b, design)

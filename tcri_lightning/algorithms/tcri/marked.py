@@ -9,7 +9,7 @@ from torch import Tensor
 from tcri_lightning.algorithms.base import Envs
 from tcri_lightning.algorithms.lines import fit_lines
 from tcri_lightning.algorithms.tcri.schedule import Schedule
-from tcri_lightning.core.batches import stacked
+from tcri_lightning.core.batches import join
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.spec import FEATURES
 from tcri_lightning.shift.content import adds_to_marks, fades_with_marks, holds_up
@@ -105,8 +105,7 @@ class Marked(Schedule):
         return None if step < self.model.settings.stage_steps else "specific"
 
     def _of_step(self, field: str) -> Tensor:
-        values = stacked(self.model.batch, field)
-        assert values is not None
+        values: Tensor = getattr(self.model.batch, field)
         return values.to(self.model.dtype)
 
     def _on_device(self, field: str) -> Tensor:
@@ -123,8 +122,10 @@ class Marked(Schedule):
             return risk, specific
         # Offsets leave little to learn from rows whose marks agree. With the marks' effect taken
         # out of the features, all rows count.
-        x = self._of_step("x") - self._of_step("beliefs") @ self._on_device("effects")
-        outputs = model.network(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        assert model.batch is not None
+        added = self._of_step("beliefs") @ self._on_device("effects")
+        x = join(model.batch.inputs).to(added) - added.flatten(0, 1)
+        outputs = model.network(x).unflatten(0, added.shape[:2])
         return (risk + model.task.risks(model.gather(outputs), general.y).mean()) / 2, specific
 
     def specific_risk(self, specific: Envs) -> Tensor:

@@ -21,7 +21,6 @@ from tcri_lightning.algorithms.tcri.recipe import Heads, Measure, Recipe, Schedu
 from tcri_lightning.algorithms.tcri.schedule import Schedule, usual_rows
 from tcri_lightning.algorithms.tcri.split import Split
 from tcri_lightning.algorithms.tcri.verdict import MAX_COLUMNS, find_verdict, reliance
-from tcri_lightning.core.batches import Batch, FoldBatch
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Verdict
 from tcri_lightning.core.spec import Serving, Spec
@@ -109,8 +108,6 @@ class TCRI(Algorithm):
         self.shortcuts: list[dict[str, Any]] = []
         """The marks on the images that shift."""
         self.marks: Marks | None = None
-        self.batch: dict[str, Batch | FoldBatch] = {}
-        """During a step, this device's rows."""
         self.overlap: Overlap | None = None
         """What the dropped inputs read of the kept ones in the training sites."""
         self.trace: Trace | None = None
@@ -259,12 +256,6 @@ class TCRI(Algorithm):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.schedule.before_step(self.global_step)
         super().on_train_batch_start(batch, batch_idx)
-
-    def training_step(self, batch: dict[str, Batch | FoldBatch], batch_idx: int = 0) -> Tensor:
-        self.batch = batch
-        loss = super().training_step(batch, batch_idx)
-        self.batch = {}
-        return loss
 
     def _encode(self, x: Any) -> dict[str, Callable[[], Tensor]]:
         """For each network, what computes its features. A shared trunk runs once, here."""

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 
 from tcri_lightning.algorithms import Algorithm
+from tcri_lightning.algorithms.chooser import MAX_LOGGED_ENVS
 
 FEW_ENVS = 6
 """Up to so many environments each have a series of every metric."""
-MAX_ENVS = 32
+MAX_ENVS = MAX_LOGGED_ENVS
 """Up to so many each have a series of the main metric and of the user's own."""
 MAX_PARTS = 12
 """The most scores of single classes or targets that get series."""

@@ -13,6 +13,9 @@ from torch import Tensor
 class LazyInputs(ABC):
     """Inputs that are read or computed a batch at a time."""
 
+    fixed = False
+    """Whether they are tensors of one shape that ignore `seeds`, and so can be read ahead."""
+
     @abstractmethod
     def read(self, index: Tensor, seeds: Tensor | None) -> Any:
         """The inputs at these positions. In training, `seeds` has one per row for augmentation."""

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from tcri_lightning.core.batches import unpack
+from tcri_lightning.core.batches import Step, unpack
 from tcri_lightning.functional.devices import has_float64
 
 
@@ -25,6 +25,8 @@ def to_device(batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
     """
     if device.type == "cpu":
         return batch
+    if isinstance(batch, Step) and batch.untouched:
+        return Step(to_device(batch.untouched, device))
     if has_float64(device):
         return move_data_to_device(batch, device)
     parts = batch.values() if isinstance(batch, Mapping) else [batch]

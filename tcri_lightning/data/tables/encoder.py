@@ -118,6 +118,8 @@ class Encoder(nn.Module):
 class EncodedInputs(LazyInputs):
     """Encodes a batch at a time, for tables whose indicators would not fit in memory."""
 
+    fixed = True
+
     def __init__(self, raw: Tensor, encoder: Encoder) -> None:
         self.raw, self.encoder = raw, encoder
 

@@ -38,6 +38,8 @@ RUN = 256
 class MappedInputs(LazyInputs):
     """Reads and encodes a batch at a time."""
 
+    fixed = True
+
     def __init__(self, raw: MappedRows, encoder: Encoder) -> None:
         self.raw, self.encoder = raw, encoder
 

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from tcri_lightning.core import sites
 from tcri_lightning.core.outliers import usual_rows
-from tcri_lightning.core.tasks import Task
-from tcri_lightning.functional import Gap, residuals, target_design
+from tcri_lightning.core.tasks import Task, task_like
+from tcri_lightning.functional import Gap, residuals, segments, target_design
+from tcri_lightning.functional.losses import entropy, likeliest
+
+RANKS = 8
 
 
 class Outputs(NamedTuple):
@@ -47,8 +50,9 @@ class Outputs(NamedTuple):
 
     def risks(self) -> Tensor:
         """The mean loss in each environment."""
-        members = (self.env == index for index in self.env.unique())
-        return torch.cat([self.task.risks(self.values[None, m], self.y[None, m]) for m in members])
+        blocks = [rows for rows, _ in segments.blocks(self.env)]
+        risks = torch.cat([self.task.risks(self.values[rows], self.y[rows]) for rows in blocks])
+        return risks[self.env[torch.cat([rows[:, 0] for rows in blocks])].argsort()]
 
     def gap(self, mean_only: bool = False) -> Gap:
         """The invariance gap. `values` may have a third dimension of predictors.
@@ -56,10 +60,25 @@ class Outputs(NamedTuple):
         Its chi-squared noise level assumes independent rows with even noise, in large sites. So a
         gap counts as beyond noise only if a test that assumes none of that agrees.
         """
+        if self.task.many_classes:
+            return self._gap_of_ranks()
         gap = self.task.gap(self.values, self.y, self.env, self.envs, mean_only)
         if gap.within_noise or self._errors_differ(mean_only):
             return gap
         return gap._replace(noise=gap.value.detach())
+
+    @torch.no_grad()
+    def _gap_of_ranks(self) -> Gap:
+        """The gap in which of a row's likeliest classes is true, if any.
+
+        A site's own bias for each of many classes would mostly fit noise, and take far longer.
+        """
+        logits, rank, left = likeliest(
+            self.values.reshape(*self.values.shape[:2], -1), self.y, RANKS
+        )
+        gap = Outputs(logits, rank, self.env, task_like(logits, rank), self.cluster).gap()
+        more = entropy(self.y) - entropy(rank) - left.mean(0).min()
+        return gap._replace(information=gap.information + more)
 
     @torch.no_grad()
     def _errors_differ(self, mean_only: bool) -> bool:

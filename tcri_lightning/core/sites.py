@@ -8,13 +8,15 @@ import scipy
 import torch
 from torch import Tensor
 
+from tcri_lightning.functional import segments
+
 FALSE_ALARMS = 1e-3
 
 
 def by_site(values: Tensor, env: Tensor) -> Tensor:
     """The sum of each site's rows. A mask is counted."""
     values = values.float() if values.dtype == torch.bool else values
-    return values.new_zeros(int(env.max()) + 1, *values.shape[1:]).index_add(0, env, values)
+    return segments.sums(values, env, int(env.max()) + 1)
 
 
 def site_rows(env: Tensor) -> list[Tensor]:

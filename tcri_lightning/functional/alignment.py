@@ -17,9 +17,13 @@ def coral(features: Tensor) -> Tensor:
     """
     means = features.mean(1, keepdim=True)
     centred = features - means
-    covariances = centred.mT @ centred / (features.shape[1] - 1)
+    envs, rows, width = features.shape
+    # A covariance has the norm of the rows' products, which are fewer in small environments.
+    own = centred @ centred.mT if rows < width else centred.mT @ centred
+    pooled = centred.flatten(0, 1).T @ centred.flatten(0, 1) if rows < width else own.sum(0)
+    excess = own.square().sum() - pooled.square().sum() / envs
     # The mean squared difference over pairs is twice the unbiased variance.
-    return 2 * mean_variance(means) + 2 * mean_variance(covariances)
+    return 2 * mean_variance(means) + 2 * excess / ((envs - 1) * ((rows - 1) * width) ** 2)
 
 
 def mean_variance(values: Tensor) -> Tensor:

@@ -31,7 +31,12 @@ def target_design(y: Tensor, classes: int = 0, curved: bool = False) -> Tensor:
 
 @full_precision
 def residuals(x: Tensor, design: Tensor) -> Tensor:
-    """What least squares on `design` (..., rows, k) leaves of `x` (..., rows, features)."""
+    """What least squares on `design` (..., rows, k) leaves of `x` (..., rows, features).
+
+    A `design` of shape (..., rows) holds classes, and stands for their indicators.
+    """
+    if design.ndim < x.ndim and not design.is_floating_point():
+        return _centre_in_classes(x, design)
     design = design.to(x.dtype)
     x = x - x.mean(-2, keepdim=True)
     gram = design.mT @ design
@@ -40,6 +45,14 @@ def residuals(x: Tensor, design: Tensor) -> Tensor:
     weights = torch.linalg.solve_ex(gram + torch.diag_embed(ridge), design.mT @ x).result
     left: Tensor = x - design @ weights
     return left
+
+
+def _centre_in_classes(x: Tensor, classes: Tensor) -> Tensor:
+    # A class's place among the sorted rows serves as its number, however many classes there are.
+    ordered, classes = classes.sort(-1).values, classes.contiguous()
+    first, end = (torch.searchsorted(ordered, classes, right=r)[..., None] for r in (False, True))
+    places = first.expand_as(x)
+    return x - torch.zeros_like(x).scatter_add(-2, places, x).gather(-2, places) / (end - first)
 
 
 @full_precision

@@ -7,9 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tcri_lightning.functional import segments
 from tcri_lightning.functional.devices import beside_float64
-from tcri_lightning.functional.losses import losses
+from tcri_lightning.functional.losses import entropy, losses
 from tcri_lightning.functional.precision import full_precision
+
+SLACK = 3.0
+PULL = 0.01
 
 
 class Gap(NamedTuple):
@@ -70,7 +74,7 @@ def _gaussian_gap(x: Tensor, y: Tensor, env: Tensor, envs: int, mean_only: bool)
     width = design.shape[1]
 
     def by_env(values: Tensor) -> Tensor:
-        return values.new_zeros(envs, *values.shape[1:]).index_add(0, env, values)
+        return segments.sums(values, env, envs)
 
     grams, moments = by_env(design[:, :, None] * design[:, None, :]), by_env(design * y[:, None])
     counts = grams[:, 0, 0].detach()
@@ -107,50 +111,60 @@ def _logistic_gap(x: Tensor, y: Tensor, env: Tensor, envs: int) -> Gap:
     x = x - x.mean(1, keepdim=True)
     x = x - x.mean(0)
     x = x * (x.square().mean((0, 1)) + 1e-20).rsqrt()
-    start = _fit_logistic(x.detach(), y, x.new_zeros(count + classes))
-    shared = _logistic_loss(x, y, start) / rows
+    every = torch.ones_like(y[None], dtype=torch.bool)
+    start = _fit_logistic(x.detach()[None], y[None], every, x.new_zeros(count + classes))
+    shared = _logistic_losses(x[None], y[None], every, start)[0] / rows
     own = x.new_zeros(())
-    for index in range(envs):
-        env_x, env_y = x[env == index], y[env == index]
-        own = own + _logistic_loss(env_x, env_y, _fit_logistic(env_x.detach(), env_y, start)) / rows
-    entropy = torch.special.entr(y.bincount().double() / rows).sum()
+    for places, real in segments.blocks(env, SLACK):
+        heads = _fit_logistic(x.detach()[places], y[places], real, start[0])
+        own = own + _logistic_losses(x[places], y[places], real, heads).sum() / rows
     noise = chi_squared_limit((count + classes - 1) * (envs - 1)) / (2 * rows)
-    return Gap(shared - own, x.new_tensor(noise), entropy - shared)
+    return Gap(shared - own, x.new_tensor(noise), entropy(y) - shared)
 
 
-def _logits(x: Tensor, head: Tensor) -> Tensor:
-    return x @ head[: x.shape[2]] + head[x.shape[2] :]
+def _logits(x: Tensor, heads: Tensor) -> Tensor:
+    gains, biases = heads.split([x.shape[3], x.shape[2]], 1)
+    return (x * gains[:, None, None]).sum(3) + biases[:, None]
 
 
-def _logistic_loss(x: Tensor, y: Tensor, head: Tensor) -> Tensor:
-    return losses(_logits(x, head), y).sum()
+def _logistic_losses(x: Tensor, y: Tensor, real: Tensor, heads: Tensor) -> Tensor:
+    """Each head's summed loss on its own rows of `x` (heads, rows, classes, count)."""
+    return (losses(_logits(x, heads), y) * real).sum(1)
 
 
-def _fit_logistic(x: Tensor, y: Tensor, start: Tensor) -> Tensor:
-    """Newton's method. A slight pull toward `start` bounds the head when classes separate."""
-    pull, head = 0.01, start
+def _fit_logistic(x: Tensor, y: Tensor, real: Tensor, start: Tensor) -> Tensor:
+    """Newton's method. A slight pull toward `start` bounds a head when classes separate."""
+    found = start.repeat(len(x), 1)
+    moving, heads, eye = torch.arange(len(x), device=x.device), found, torch.eye(len(start)).to(x)
 
-    def objective(head: Tensor) -> Tensor:
-        return _logistic_loss(x, y, head) + pull / 2 * (head - start).square().sum()
+    def objective(heads: Tensor) -> Tensor:
+        return _logistic_losses(x, y, real, heads) + PULL / 2 * (heads - start).square().sum(1)
 
-    current = objective(head)
+    current = objective(heads)
     for _ in range(50):
-        p = torch.softmax(_logits(x, head), 1)
-        error = p - torch.nn.functional.one_hot(y, x.shape[1])
-        centred = x - (p[:, :, None] * x).sum(1, keepdim=True)
-        weighted = p[:, :, None] * centred
-        cross = weighted.sum(0)
-        hessian = torch.cat(
-            [
-                torch.cat([weighted.flatten(0, 1).T @ centred.flatten(0, 1), cross.T], 1),
-                torch.cat([cross, p.sum(0).diag() - p.T @ p], 1),
-            ]
-        )
-        slope = torch.cat([error.flatten() @ x.flatten(0, 1), error.sum(0)]) + pull * (head - start)
-        step = torch.linalg.solve(hessian + pull * torch.eye(len(head)).to(x), slope)
-        if not step @ slope > 1e-4:
+        slope, hessian = _derivatives(x, y, real, heads)
+        slope += PULL * (heads - start)
+        step = torch.linalg.solve(hessian + PULL * eye, slope)
+        if not (still := (step * slope).sum(1) > 1e-4).any():
             break
-        while (lower := objective(head - step)) > current:
-            step = step / 2
-        head, current = head - step, lower
-    return head
+        if not still.all():
+            parts = x, y, real, moving, heads, step, current
+            x, y, real, moving, heads, step, current = (each[still] for each in parts)
+        while (worse := (lower := objective(heads - step)) > current).any():
+            step = step / (1 + worse[:, None])
+        heads, current = heads - step, lower
+        found[moving] = heads
+    return found
+
+
+def _derivatives(x: Tensor, y: Tensor, real: Tensor, heads: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients and Hessians of `_logistic_losses`."""
+    p = torch.softmax(_logits(x, heads), 2) * real[..., None]
+    error = p.scatter_add(2, y[..., None], -real[..., None].to(p))
+    centred = x - (p[..., None] * x).sum(2, keepdim=True)
+    weighted = p[..., None] * centred
+    cross = weighted.sum(1)
+    of_gains = torch.cat([weighted.flatten(1, 2).mT @ centred.flatten(1, 2), cross.mT], 2)
+    of_biases = torch.cat([cross, p.sum(1).diag_embed() - p.mT @ p], 2)
+    slope = torch.cat([(error[..., None] * x).sum((1, 2)), error.sum(1)], 1)
+    return slope, torch.cat([of_gains, of_biases], 1)

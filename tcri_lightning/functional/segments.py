@@ -8,7 +8,11 @@ from torch import Tensor
 
 def sums(values: Tensor, group: Tensor, groups: int) -> Tensor:
     """The sum of each group's rows."""
-    return values.new_zeros(groups, *values.shape[1:]).index_add(0, group, values)
+    zeros = values.new_zeros(groups, *values.shape[1:])
+    if values.is_cuda:
+        # There, only this adds in a fixed order.
+        return zeros.index_put((group,), values, accumulate=True)
+    return zeros.index_add(0, group, values)
 
 
 def blocks(group: Tensor, slack: float = 1.0, least: int = 1) -> Iterator[tuple[Tensor, Tensor]]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tcri_lightning import functional as F
 from tcri_lightning.core import sites
+from tcri_lightning.functional import segments
 from tcri_lightning.functional.directions import centre_within
 
 SIGNS = 3
@@ -54,6 +55,6 @@ def mechanisms(
 def left_by_site(x: Tensor, design: Tensor, env: Tensor) -> Tensor:
     """What each site's own least squares on `design` leaves of `x`."""
     left = torch.empty_like(x)
-    for rows in sites.site_rows(env):
+    for rows, _ in segments.blocks(env):
         left[rows] = F.residuals(x[rows], design[rows])
     return left

@@ -15,7 +15,7 @@ from torch import Tensor
 from tcri_lightning.core.calibration import fit_temperature, temper
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import Task
-from tcri_lightning.functional import residuals
+from tcri_lightning.functional import residuals, segments
 from tcri_lightning.shift.adapter import INPUTS, OUTPUTS, SHIFTING, Readings, Step, Term
 from tcri_lightning.shift.spans import axes, varying, whitening
 
@@ -56,10 +56,9 @@ def find_overlap(
     places = varying(kept, codes), varying(dropped, codes)
     both = torch.cat([kept[:, places[0]], dropped[:, places[1]]], 1).double()
     free = len(y)
-    for site in env.unique():
-        design = task.design(y[env == site], curved=True)
-        both[env == site] = residuals(both[env == site], design)
-        free -= min(len(design), int(design.any(0).sum()))
+    for rows, _ in segments.blocks(env):
+        both[rows] = residuals(both[rows], task.given(y[rows], curved=True))
+        free -= int(task.design(y[rows], curved=True).any(1).sum(1).clamp_max(rows.shape[1]).sum())
     x, z = both.split([len(places[0]), len(places[1])], 1)
     basis = whitening(x)
     slopes, count = (x @ basis).T @ z / len(y), basis.shape[1]

@@ -7,7 +7,9 @@ from tcri_lightning import functional as F
 from tcri_lightning.core import sites
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import Task
+from tcri_lightning.functional import segments
 
+MIN_ROWS = 21
 SEPARATED = 0.01
 """A squared partial correlation below this, beyond sampling noise, counts as none."""
 ENTANGLED = 0.05
@@ -17,32 +19,29 @@ ENTANGLED = 0.05
 def correlation(a: Tensor, b: Tensor, y: Tensor, task: Task) -> Tensor:
     """The squared partial correlation of two predictors' scores, given the target."""
     scores = task.target_score(a, y), task.target_score(b, y)
-    return F.squared_partial_correlation(*scores, task.design(y, curved=True))
+    return F.squared_partial_correlation(*scores, task.given(y, curved=True))
 
 
 def _members(env: Tensor) -> list[Tensor]:
     """The rows of each environment that has enough of them for a correlation."""
-    return [rows for rows in sites.site_rows(env) if len(rows) > 20]
+    return [rows for rows in sites.site_rows(env) if len(rows) >= MIN_ROWS]
 
 
 def measure_separation(general: Outputs, specific: Tensor) -> tuple[float, float]:
     """`correlation` averaged over rows of uneven environments, and its sampling noise."""
     outputs, y, env, task, cluster = general
-    members = _members(env)
-    total = measured = even = 0.0
-    for m in members:
-        total += float(correlation(outputs[m], specific[m], y[m], task)) * len(m)
-        design = task.design(y[m], curved=True)
-        a, b = (
-            F.residuals(task.target_score(v[m], y[m]), design)[:, 0] for v in (outputs, specific)
-        )
-        products = a * b / (a.std() * b.std()).clamp_min(1e-12)
-        own = None if cluster is None else cluster[m]
-        measured += float(sites.clustered_squares(products - products.mean(), env[m] * 0, own))
-        even += len(products)
+    scores = task.target_score(outputs, y), task.target_score(specific, y)
+    products, total, even, count = torch.zeros_like(outputs[:, 0]), 0.0, 0, 0
+    for rows, _ in segments.blocks(env, least=MIN_ROWS):
+        own, design = [each[rows] for each in scores], task.given(y[rows], curved=True)
+        total += float(F.squared_partial_correlation(*own, design).sum()) * rows.shape[1]
+        a, b = (F.residuals(each, design)[..., 0] for each in own)
+        both = a * b / (a.std(1, keepdim=True) * b.std(1, keepdim=True)).clamp_min(1e-12)
+        products[rows] = both - both.mean(1, keepdim=True)
+        even, count = even + rows.numel(), count + len(rows)
     # Clusters and uneven noise make a correlation vary more than that of independent rows.
-    inflation = max(1.0, measured / max(1.0, even))
-    return total / len(y), inflation * float(sites.limit(len(members))) / len(y)
+    measured = float(sites.clustered_squares(products, env, cluster).sum())
+    return total / len(y), max(1.0, measured / max(1, even)) * float(sites.limit(count)) / len(y)
 
 
 def entangled(kept: Tensor, dropped: Tensor, design: Tensor, env: Tensor, slack: float) -> bool:

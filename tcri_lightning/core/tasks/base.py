@@ -16,6 +16,7 @@ from tcri_lightning.errors import UserError, require
 Loss = Callable[[Tensor, Tensor], Tensor]
 _KINDS: dict[str, type["Task"]] = {}
 LOSS_CHUNKS = 50
+MANY_CLASSES = 100
 
 
 class Task(ABC):
@@ -46,6 +47,11 @@ class Task(ABC):
     def __init__(self, spec: TargetSpec) -> None:
         self.classes = spec["classes"]
         self.loss: Loss | None = None
+
+    @property
+    def many_classes(self) -> bool:
+        """Whether there are so many that a site's share of a step has few of any class twice."""
+        return len(self.classes) > MANY_CLASSES
 
     @staticmethod
     @abstractmethod
@@ -241,6 +247,10 @@ class Task(ABC):
     def design(self, y: Tensor, curved: bool = False) -> Tensor:
         """The columns on which to regress out the target."""
         return F.target_design(y, self.outputs, curved)
+
+    def given(self, y: Tensor, curved: bool = False) -> Tensor:
+        """`design` as `residuals` takes it fastest: many classes get no columns."""
+        return y if self.many_classes else self.design(y, curved)
 
     def as_outputs(self, y: Tensor) -> Tensor:
         """The outputs that least squares should aim at."""

@@ -16,7 +16,6 @@ from tcri_lightning.core.tasks.imbalance import ClassWeight, Threshold, by_place
 from tcri_lightning.errors import require
 
 MAX_CLASSES = 2_000
-MAX_RECALLS = 100
 SATURATED = 1e-3
 
 
@@ -224,8 +223,7 @@ class Classification(Task):
         ).reshape(envs, width)
 
     def _recalls(self) -> list[str]:
-        few = self.outputs <= MAX_RECALLS
-        return [f"recall_{label}" for label in self.classes] if few else []
+        return [] if self.many_classes else [f"recall_{label}" for label in self.classes]
 
     def higher_is_better(self) -> dict[str, bool | None]:
         return super().higher_is_better() | dict.fromkeys(self._recalls(), True)

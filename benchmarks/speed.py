@@ -50,17 +50,23 @@ class Work(NamedTuple):
     envs: int
     batch: int
     steps: int
+    shifts: bool = False
 
     def data(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Random inputs of two classes."""
+        """Random inputs of two classes. If it `shifts`, one is an effect of differing strength."""
         x = torch.randn(self.envs, 8 * self.batch, *self.shape, generator=torch.manual_seed(0))
-        return {str(env): (rows, (rows.flatten(1)[:, 0] > 0).long()) for env, rows in enumerate(x)}
+        y = (x.flatten(2)[..., 0] + torch.randn(x.shape[:2]) / 2 > 0).long()
+        if self.shifts:
+            x.flatten(2)[..., 1] += y * torch.linspace(-1, 4, self.envs)[:, None]
+        return {str(env): rows for env, rows in enumerate(zip(x, y, strict=True))}
 
 
 def now() -> float:
-    """The time, once the device has caught up."""
+    """The time, once the device has caught up. One thread's is CPU time, which is steadier."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
+    elif torch.get_num_threads() == 1:
+        return time.process_time()
     return time.perf_counter()
 
 
@@ -76,13 +82,13 @@ def peer(checkout: Path) -> tuple[ModuleType, ModuleType]:
     return algorithms, loaders
 
 
-def per_call(step: Callable[[], object], count: int) -> float:
+def per_call(step: Callable[[], object], count: int, clock: Timer = now) -> float:
     """The mean seconds of a call, after one to warm up."""
     step()
-    start = now()
+    start = clock()
     for _ in range(count):
         step()
-    return (now() - start) / count
+    return (clock() - start) / count
 
 
 def theirs(modules: tuple[ModuleType, ModuleType], name: str, work: Work, loading: bool) -> float:
@@ -123,9 +129,11 @@ class Clock(lightning.Callback):
             self.times[self.marks.index(trainer.global_step)] = now()
 
 
-def ours(model: Callable[[], Algorithm], work: Work, precision: Any = "32-true") -> float:
+def ours(
+    model: Callable[[], Algorithm], work: Work, precision: Any = "32-true", schedule: str = ""
+) -> float:
     """Our step, loading and logging included. As on the peers' side, validation is not."""
-    clock, bar = Clock(work.steps), Progress()
+    clock, bar, built = Clock(work.steps), Progress(), model()
     bar.disable()
     with tempfile.TemporaryDirectory() as folder:
         lightning.Trainer(
@@ -137,7 +145,9 @@ def ours(model: Callable[[], Algorithm], work: Work, precision: Any = "32-true")
             callbacks=[SaveRun(folder, every=3600), Board(), bar, clock],
             enable_checkpointing=False,
             enable_model_summary=False,
-        ).fit(model(), FromDatasets(work.data(), batch_size=work.batch))
+        ).fit(built, FromDatasets(work.data(), batch_size=work.batch))
+    if schedule and (taken := built.outcome["settings"]["schedule"]) != schedule:
+        raise RuntimeError(f"TCRI was to be timed on {schedule}, and took {taken}.")
     return (clock.times[1] - clock.times[0]) / work.steps
 
 
@@ -151,7 +161,7 @@ def race(title: str, timers: dict[str, Timer], pairs: list[tuple[str, str]], rou
 
 
 def race_steps(title: str, work: Work, options: argparse.Namespace) -> None:
-    """Every method on one network, which is DomainBed's own."""
+    """Every method on DomainBed's own network, but for those on our `mlp`, which is smaller."""
     base = peer(options.domainbed)
     trunk = partial(base[0].networks.Featurizer, work.shape, PEER_SETTINGS)
 
@@ -166,12 +176,20 @@ def race_steps(title: str, work: Work, options: argparse.Namespace) -> None:
     timers |= {f"their {name}": partial(theirs, base, name, work, True) for name in ("ERM", "IRM")}
     timers["our 2024"] = our(TCRI, recipe="paper2024", share_trunk=True)
     if len(work.shape) == 1:
-        timers["our default"] = our(TCRI, stage_steps=2)
+        # By default, TCRI trains branches on flat inputs only if some of them shift.
+        for schedule, own in {"pooled": work, "split": work._replace(shifts=True)}.items():
+            timers[f"our {schedule}"] = partial(
+                ours, lambda: TCRI(backbone=trunk()), own, schedule=schedule
+            )
+            timers[f"our {schedule} on mlp"] = partial(
+                ours, partial(TCRI, backbone="mlp"), own, schedule=schedule
+            )
+        timers["our staged"] = our(TCRI, stage_steps=2)
     else:
         timers["our 2024 in bf16"] = our(TCRI, "bf16-mixed", recipe="paper2024", share_trunk=True)
     if options.tcri:
         timers["their TCRI"] = partial(theirs, peer(options.tcri), "TCRI_HSIC", work, False)
-    variants = ("our 2024", "our 2024 in bf16", "our default")
+    variants = [name for name in timers if name.startswith("our") and not name.endswith("RM")]
     pairs = [("their TCRI", name) for name in variants] + [(name, "our ERM") for name in variants]
     pairs += [("their ERM", "our ERM"), ("their IRM", "our IRM")]
     race(
@@ -215,7 +233,7 @@ def race_hsic(options: argparse.Namespace) -> None:
 def command(*words: str) -> Timer:
     """A whole process."""
     call = partial(subprocess.run, [sys.executable, *words], check=True, capture_output=True)
-    return partial(per_call, call, 1)
+    return partial(per_call, call, 1, time.perf_counter)
 
 
 def main() -> None:

@@ -25,7 +25,6 @@ class Marks:
     """What the search found in the training and then the validation images. No checkpoint has it.
 
     Attributes:
-        figures: Each mark as plain data.
         offsets: What each image's marks say of each class, as logits.
         beliefs: The probabilities of each image's variants, mark after mark.
         votes: For each variant, its mark's share of a vote for the class that has it most often.
@@ -33,7 +32,6 @@ class Marks:
         effects: What each variant adds to a frozen network's features, if those are the inputs.
     """
 
-    figures: list[dict[str, Any]]
     offsets: Tensor
     beliefs: Tensor
     votes: Tensor
@@ -51,16 +49,16 @@ class Marked(Schedule):
 
     name = "marked"
 
-    def search(self) -> Marks | None:
-        """Look for marks that shift, if the inputs are images of one class each."""
+    def search(self) -> tuple[Marks | None, list[dict[str, Any]]]:
+        """The marks that shift, and each as plain data, if inputs are images of one class each."""
         model, task = self.model, self.model.task
         # Rows that are balanced over an attribute have had their shortcut named.
         wanted = 0 < len(task.classes) <= MAX_CLASSES and "attributes" not in model.spec
         seen = model.data.appearance() if wanted else None
         if seen is None or not task.known(seen.y).all():
-            return None
+            return None, []
         if not (found := find_shortcuts(seen, task.outputs)):
-            return None
+            return None, []
         evidence = torch.cat([each.mixture.evidence.exp() for each in found], 1)
         beliefs = torch.cat([each.mixture.beliefs for each in found], 1)
         # Every site has the same share of a step.
@@ -76,21 +74,21 @@ class Marked(Schedule):
             # An average image stays as it is.
             added -= weights @ beliefs @ added / len(found)
         sites = [*dict.fromkeys(model.data.env_names("train") + model.data.env_names("val"))]
-        return Marks(
-            [describe(each, seen, sites) for each in found],
+        marks = Marks(
             torch.addmm(intercepts - prior, evidence, slopes).log_softmax(1),
             beliefs,
             votes,
             (counts @ votes + 1 / task.outputs).log().log_softmax(1),
             added,
         )
+        return marks, [describe(each, seen, sites) for each in found]
 
     @property
     def marks(self) -> Marks:
         """The search's, which a model that was loaded repeats."""
         model = self.model
         if model.marks is None:
-            model.marks = self.search()
+            model.marks = self.search()[0]
         assert model.marks is not None
         return model.marks
 
@@ -100,9 +98,6 @@ class Marked(Schedule):
     def by_row(self) -> dict[str, Tensor]:
         rows = self.model.data.train_rows
         return {"offsets": self.marks.offsets[:rows], "beliefs": self.marks.beliefs[:rows]}
-
-    def idle(self, step: int) -> str | None:
-        return None if step < self.model.settings.stage_steps else "specific"
 
     def _of_step(self, field: str) -> Tensor:
         values: Tensor = getattr(self.model.batch, field)
@@ -114,7 +109,7 @@ class Marked(Schedule):
         setattr(self.marks, field, values)
         return values
 
-    def general_terms(self, general: Envs, specific: Envs) -> tuple[Tensor, Envs]:
+    def general_terms(self, general: Envs, specific: Envs | None) -> tuple[Tensor, Envs | None]:
         model = self.model
         offsets = model.gather(self._of_step("offsets"))
         risk = model.task.risks(general.outputs + offsets, general.y).mean()
@@ -135,10 +130,12 @@ class Marked(Schedule):
         return -(voted * (specific.outputs + usual[specific.y]).log_softmax(-1)).sum(-1).mean()
 
     def judged(self, name: str, rows: Outputs) -> Outputs | None:
+        if name != "general":
+            return None
         offsets = self.model.data.gathered(self.marks.offsets[self.model.data.train_rows :])
         assert offsets is not None
         # A trial run validates on a few batches only.
-        if name != "general" or len(offsets) != len(rows.y):
+        if len(offsets) != len(rows.y):
             return None
         return rows.of(rows.values + offsets.to(rows.values))
 
@@ -151,7 +148,7 @@ class Marked(Schedule):
             general, offsets, rows["pooled"].values
         )
         # Styles make some sites harder anyway, and among them only unmistakable marks were taken.
-        if sound and not any(each["styled"] for each in self.marks.figures):
-            in_features = any(each["view"] == FEATURES for each in self.marks.figures)
+        if sound and not any(each["styled"] for each in self.model.shortcuts):
+            in_features = any(each["view"] == FEATURES for each in self.model.shortcuts)
             sound = not fades_with_marks(general, offsets, 0 if in_features else DOUBT)
         return "general" if sound else "pooled"

@@ -1,19 +1,14 @@
 """The TCRI LightningModule."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from tcri_lightning.algorithms.base import Algorithm, Envs
 from tcri_lightning.algorithms.tcri import recipe as recipes
-from tcri_lightning.algorithms.tcri.dependence import dependence
+from tcri_lightning.algorithms.tcri.branches import Branches
 from tcri_lightning.algorithms.tcri.heads import EnvHeads, VoteTable
 from tcri_lightning.algorithms.tcri.marked import Marks
 from tcri_lightning.algorithms.tcri.planning import SCHEDULES, plan
@@ -25,17 +20,16 @@ from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.results import Verdict
 from tcri_lightning.core.spec import Serving, Spec
 from tcri_lightning.errors import listing, require
-from tcri_lightning.models.network import Network, Trunk, evaluating
+from tcri_lightning.models.network import Network, Trunk
 from tcri_lightning.shift.adapter import SHIFTING
 from tcri_lightning.shift.adapting import Signal
 from tcri_lightning.shift.relearning import Overlap, Trace, find_trace
 from tcri_lightning.shift.separation import measure_separation
-from tcri_lightning.training import internals
 
 TRUNK_LAYER = 128
 
 
-class TCRI(Algorithm):
+class TCRI(Branches):
     """Learns a general and a specific branch that are independent given the target.
 
     The objective is `R(general) + specific_weight * R(specific) + penalty_weight * dependence`,
@@ -68,13 +62,8 @@ class TCRI(Algorithm):
             The larger it is, the more accuracy on known sites is given up to drop what shifts.
     """
 
-    min_envs = 2
-    whole_batch = fits_only = True
-    settings: Settings
-    specific: Network
-    rival: Network | None
+    fits_only = True
     votes: VoteTable | None
-    env_heads: EnvHeads | None
 
     def __init__(
         self,
@@ -112,8 +101,6 @@ class TCRI(Algorithm):
         """What the dropped inputs read of the kept ones in the training sites."""
         self.trace: Trace | None = None
         """Without a division, what the general branch still takes from the specific one."""
-        self._passes: dict[str, Envs] = {}
-        self._training = "general"
 
     @property
     def schedule(self) -> Schedule:
@@ -204,7 +191,8 @@ class TCRI(Algorithm):
     def serving(self) -> Serving:
         serving = super().serving()._replace(by_row=self.schedule.by_row())
         # The penalty is a correlation within each environment, which needs rows.
-        return serving._replace(rows=256, envs=4) if self.members and self.division else serving
+        compares = self.members and self.division and not self.settings.stage_steps
+        return serving._replace(rows=256, envs=4) if compares else serving
 
     def build_extras(self) -> None:
         found = plan(self, self.sample) if self.sample is not None else None
@@ -230,13 +218,6 @@ class TCRI(Algorithm):
             width = self.feature_width * (2 if self.settings.heads == "both" else 1)
             self.env_heads = EnvHeads(len(self.spec["train_envs"]), width, self.task.outputs)
 
-    def networks(self) -> dict[str, Network]:
-        """The general and specific branches, and their rival if there is one."""
-        if not self.schedule.branches:
-            return {"pooled": self.network}
-        named = {"general": self.network, "specific": self.specific}
-        return named if self.rival is None else named | {self.schedule.rival_name: self.rival}
-
     def probed(self) -> list[Network]:
         # Such a head reads what shifts, and would start both branches alike.
         return [network for name, network in self.networks().items() if name == "pooled"]
@@ -252,97 +233,6 @@ class TCRI(Algorithm):
         if self.settings.invariance_weight:
             return min(separation, invariance)
         return separation if self.settings.penalty_weight else None
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.schedule.before_step(self.global_step)
-        super().on_train_batch_start(batch, batch_idx)
-
-    def _encode(self, x: Any) -> dict[str, Callable[[], Tensor]]:
-        """For each network, what computes its features. A shared trunk runs once, here."""
-        if not self.share_trunk:
-            return {name: partial(net.features, x) for name, net in self.networks().items()}
-        shared = self.network.front(x)
-        return {k: partial(net.backbone, shared) for k, net in self.networks().items()}
-
-    def forward_envs(self, x: Any, y: Tensor) -> Envs:
-        if self.members is not None or not self.schedule.branches:
-            self._passes = {
-                k: self.forward_network(net, x, y) for k, net in self.networks().items()
-            }
-            return next(iter(self._passes.values()))
-        encoders, idle = self._encode(x), self.schedule.idle(self.global_step)
-        self._passes = {}
-        for name, network in self.networks().items():
-            with evaluating(network) if name == idle else nullcontext():
-                features = encoders[name]()
-                # Beside per-environment heads, the shared one only reads the branch for diagnosis.
-                probe = name == "specific" and self.env_heads is not None
-                outputs = network.head(features.detach() if probe else features)
-            self._passes[name] = self.gather_envs(features, outputs, y)
-        return self._passes["general"]
-
-    def penalty(self, envs: Envs, specific: Envs) -> Tensor:
-        """The dependence of the general branch's pass and the specific one's, given the target."""
-        migrated = self.spec.get("migrated", False)
-        return dependence(self.settings.measure, envs, specific, self.task, migrated)
-
-    def objective(self, envs: Envs) -> Tensor:
-        if self._training != "general":
-            return envs.risks.mean()
-        separation, invariance = self.settings.ramps(self.global_step, self.steps)
-        risk, specific = self.schedule.general_terms(envs, self._passes["specific"])
-        penalty, weight = self.penalty(envs, specific), self.settings.penalty_weight * separation
-        self.record("penalty", penalty)
-        self.record("penalty_weight", weight)
-        loss = risk + weight * penalty
-        if self.settings.invariance_weight and invariance:
-            count, rows = envs.y.shape[:2]
-            env = torch.arange(count, device=self.device).repeat_interleave(rows)
-            flat = envs.outputs.flatten(0, 1), envs.y.flatten(0, 1)
-            gap = self.task.gap(*flat, env, count, mean_only=False).value
-            self.record("gap", gap)
-            loss = loss + self.settings.invariance_weight * invariance * gap.to(loss.dtype)
-        return loss
-
-    def step_loss(self, envs: Envs) -> Tensor:
-        if not self.schedule.branches:
-            self._training, self._passes = "pooled", {}
-            return self.objective(envs)
-        loss = self._specific_loss(envs, self._passes["specific"])
-        for name in reversed([name for name in self._passes if name != "specific"]):
-            self._training, own = name, envs if name == "general" else self._passes[name]
-            loss = loss + self.objective(own)
-            if name != "general":
-                self.record(f"risk/{name}", own.risks.mean())
-        self._passes = {}
-        idle, trainer = self.schedule.idle(self.global_step), internals.attached(self)
-        if idle and trainer is not None and trainer.world_size > 1:
-            # DDP waits for a gradient from every parameter.
-            loss = loss + 0 * sum(p.sum() for p in self.networks()[idle].parameters())
-        return loss
-
-    def _specific_loss(self, general: Envs, specific: Envs) -> Tensor:
-        risk, probe = self.schedule.specific_risk(specific), specific.risks.new_zeros(())
-        if self.env_heads is not None:
-            both = self.settings.heads == "both"
-            read = (
-                torch.cat([general.features, specific.features], -1) if both else specific.features
-            )
-            risk, probe = (
-                self.task.risks(self.env_heads(read, self.step_places()), general.y).mean(),
-                risk - risk.detach(),
-            )
-        self.record("risk/specific", risk)
-        return self.settings.specific_weight * risk + probe
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if idle := self.schedule.idle(self.global_step):
-            # Even a zero gradient would let momentum and weight decay move the branch.
-            self.networks()[idle].zero_grad(set_to_none=True)
-
-    def evaluate_all(self, x: Any) -> Tensor:
-        encoders = self._encode(x)
-        return torch.cat([net.head(encoders[name]()) for name, net in self.networks().items()], 1)
 
     def consider(self, rows: dict[str, Outputs]) -> dict[str, float | None]:
         logged: dict[str, float | None] = {}

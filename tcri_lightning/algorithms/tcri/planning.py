@@ -24,8 +24,7 @@ def plan(model: "TCRI", sample: EnvBatch) -> Finding | None:
     """Settle a model's schedule and settings, and return the division if it is `split`."""
     name = model.fixed_schedule()
     seeks = name == "marked" or not (name or model.spec.get("migrated"))
-    model.marks = Marked(model).search() if seeks else None
-    model.shortcuts = model.marks.figures if model.marks else []
+    model.marks, model.shortcuts = Marked(model).search() if seeks else (None, [])
     require(
         model.marks or name != "marked",
         "No marks were found whose agreement with the class differs between sites, so schedule "

@@ -50,9 +50,22 @@ class Schedule:
 
     def idle(self, step: int) -> str | None:
         """The branch that a step leaves alone."""
-        return None
+        return "specific" if 0 < self.model.settings.stage_steps <= step else None
 
-    def general_terms(self, general: Envs, specific: Envs) -> tuple[Tensor, Envs]:
+    def unused(self, step: int) -> list[nn.Module]:
+        """What gets no gradient in a step."""
+        idle = self.idle(step)
+        return [self.model.networks()[idle]] if idle else []
+
+    def retired(self, step: int) -> bool:
+        """Whether the specific branch is idle and nothing reads it, so that it need not run."""
+        return self.idle(step) == "specific" and not self.model.settings.penalty_weight
+
+    def features(self, name: str, x: Any) -> Tensor:
+        """One network's features."""
+        return self.model.networks()[name].features(x)
+
+    def general_terms(self, general: Envs, specific: Envs | None) -> tuple[Tensor, Envs | None]:
         """The general branch's risk, and the pass from which it is to be separated."""
         return general.risks.mean(), specific
 

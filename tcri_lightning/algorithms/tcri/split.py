@@ -85,6 +85,10 @@ class Split(Schedule):
         return self.model.specific.front
 
     def defaults(self, steps: int) -> dict[str, Any]:
+        if self.model.task.many_classes and not self.model.given.get("penalty_weight"):
+            # The penalty compares rows of one class, and a step has hardly any such pairs. Without
+            # it the specific branch serves only the verdict, for which a short training does.
+            return {"warmup": 0.0, "penalty_weight": 0.0, "stage_steps": max(1, steps // 5)}
         # Where a dropped sensor also reads the causes, the penalty would bend the general branch.
         separated = self.model.search is None or self.model.search["separated"]
         return {"warmup": 0.0, "penalty_weight": 1.0 if separated else 0.0}
@@ -106,6 +110,28 @@ class Split(Schedule):
         twin.head, twin.curve = copy.deepcopy(general.head), torch.zeros(())
         twin.backbone.requires_grad_(False)
         return twin
+
+    def before_step(self, step: int) -> None:
+        if step == 0 and self.model.rival is not None:
+            # Weights that were carried over from other data have bent it.
+            self.model.family.straightened(self.model.rival.backbone)
+
+    def features(self, name: str, x: Any) -> Tensor:
+        if name != self.rival_name:
+            return super().features(name, x)
+        # The rival's curved path gives zeros, so it is not run.
+        rival = self.model.networks()[name]
+        x = rival.front(x)
+        if rival.curve is not None:
+            return nn.functional.pad(x, (self.model.feature_width, 0))
+        line: Tensor = rival.backbone.get_submodule("shortcut")(x)
+        return line
+
+    def unused(self, step: int) -> list[nn.Module]:
+        rival, unused = self.model.rival, super().unused(step)
+        if rival is None or rival.curve is not None:
+            return unused
+        return [*unused, rival.backbone.get_submodule("hidden")]
 
     @torch.no_grad()
     def _start_line(self, network: Network, sample: EnvBatch) -> None:

@@ -35,9 +35,12 @@ class Staged(Schedule):
     def idle(self, step: int) -> str | None:
         return "general" if step < self.model.settings.stage_steps else "specific"
 
-    def general_terms(self, general: Envs, specific: Envs) -> tuple[Tensor, Envs]:
+    def retired(self, step: int) -> bool:
+        return self.model.votes is None and super().retired(step)
+
+    def general_terms(self, general: Envs, specific: Envs | None) -> tuple[Tensor, Envs | None]:
         model = self.model
-        if model.votes is None or self.idle(model.global_step) == "general":
+        if specific is None or model.votes is None or self.idle(model.global_step) == "general":
             return super().general_terms(general, specific)
         shifted = general.outputs + model.votes(specific.outputs.argmax(-1), model.step_places())
         risk = model.task.risks(shifted, general.y).mean()

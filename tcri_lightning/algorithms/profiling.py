@@ -119,7 +119,11 @@ def differences(model: "Chooser", one: Tensor, other: Tensor) -> Tensor:
 
 def _describe_disagreement(model: "Chooser", rows: int) -> dict[str, Any]:
     line = None
-    if "pooled" not in model.networks():
+    if "pooled" not in model.networks() and model.task.many_classes:
+        # Too many weights to fit. Separated branches' logits add up, with the prior counted twice.
+        eye, prior = torch.eye(model.task.outputs).double(), model.task.constant()
+        line = torch.cat([eye, eye, 0 * eye[:1] if prior is None else -prior[None]])
+    elif "pooled" not in model.networks():
         pages = [(_branches(model, p.x), p.y) for p in model.data.sample_pages("train", rows)]
         both, y = (torch.cat(parts) for parts in zip(*pages, strict=True))
         weights = torch.full([1, len(y)], 1 / len(y), dtype=both.dtype)

@@ -11,6 +11,7 @@ from tcri_lightning import ERM, IRM, TCRI, CausalChain, ColoredMNIST, FromDatase
 from tcri_lightning.algorithms.tcri.heads import VoteTable
 from tcri_lightning.algorithms.tcri.joint import Joint
 from tcri_lightning.algorithms.tcri.staged import Staged
+from tcri_lightning.core.tasks import task_like
 from tcri_lightning.errors import UserError
 from tcri_lightning.shift.separation import entangled
 
@@ -102,10 +103,10 @@ def test_the_hour_is_no_effect_of_bike_rentals(shared):
 def test_inputs_can_be_entangled_with_a_score_that_their_sum_is_not():
     cause, error, first, second = torch.randn(4, 4000, dtype=torch.float64)
     y = cause + error
-    design, env = torch.stack([y**0, y], 1), torch.arange(4000) % 2
+    env = torch.arange(4000) % 2
 
     def explain(inputs):
-        return entangled(cause[:, None], inputs, design, env, slack=0.05)
+        return entangled(cause[:, None], inputs, y, env, task_like(y[:, None], y), slack=0.05)
 
     inputs = torch.stack([y + first + cause, y + second - cause], 1)
     assert explain(inputs)

@@ -8,6 +8,7 @@ undoes it, whatever the shape of the functions from cause to target to effect.
 import torch
 from torch import Tensor
 
+from tcri_lightning.functional import segments
 from tcri_lightning.functional.conditional import residuals
 
 
@@ -34,23 +35,29 @@ def mean_shift_directions(x: Tensor, design: Tensor, env: Tensor) -> Tensor:
     """
     white, _, _ = _whitened(x, design, env)
     x, design = centre_within(x @ white, env), centre_within(design.to(x), env)
-    shifts = residuals(x, design)
-    for index in env.unique():
-        shifts[env == index] -= residuals(x[env == index], design[env == index])
+    shifts = residuals(x, design) - left_by_site(x, design, env)
     return _ordered(white, shifts.T @ shifts)
 
 
 def centre_within(x: Tensor, env: Tensor) -> Tensor:
     """Subtract each environment's mean from its rows of `x` (rows, features)."""
     counts = env.bincount().clamp_min(1)
-    return x - (x.new_zeros(len(counts), x.shape[1]).index_add(0, env, x) / counts[:, None])[env]
+    return x - (segments.sums(x, env, len(counts)) / counts[:, None])[env]
+
+
+def left_by_site(x: Tensor, design: Tensor, env: Tensor) -> Tensor:
+    """What each site's own least squares on `design` leaves of `x`."""
+    left = torch.empty_like(x)
+    for rows, _ in segments.blocks(env):
+        left[rows] = residuals(x[rows], design[rows])
+    return left
 
 
 def _whitened(x: Tensor, design: Tensor, env: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The map that whitens the pooled residuals, each covariance under it, and their weights."""
-    left = [residuals(x[env == index], design[env == index]) for index in env.unique()]
-    covariances = torch.stack([part.T @ part / len(part) for part in left])
-    shares = x.new_tensor([len(part) / len(x) for part in left])[:, None, None]
+    left = [residuals(x[rows], design[rows]) for rows, _ in segments.blocks(env)]
+    covariances = torch.cat([part.mT @ part / part.shape[1] for part in left])
+    shares = torch.cat([x.new_full([len(part), 1, 1], part.shape[1] / len(x)) for part in left])
     values, vectors = torch.linalg.eigh((shares * covariances).sum(0))
     varying = values > 1e-10 * values.max()
     white = vectors[:, varying] * values[varying].rsqrt()

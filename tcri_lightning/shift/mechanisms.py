@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tcri_lightning import functional as F
 from tcri_lightning.core import sites
-from tcri_lightning.functional import segments
-from tcri_lightning.functional.directions import centre_within
+from tcri_lightning.functional.directions import centre_within, left_by_site
 
 SIGNS = 3
 """An input can shift in its level, its spread, and its response to the target."""
@@ -50,11 +49,3 @@ def mechanisms(
         responds=apart > sites.limit(freedom),
         related=(overall > sites.limit(outputs)) | (apart > sites.limit(freedom)),
     )
-
-
-def left_by_site(x: Tensor, design: Tensor, env: Tensor) -> Tensor:
-    """What each site's own least squares on `design` leaves of `x`."""
-    left = torch.empty_like(x)
-    for rows, _ in segments.blocks(env):
-        left[rows] = F.residuals(x[rows], design[rows])
-    return left

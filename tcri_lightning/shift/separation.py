@@ -10,6 +10,7 @@ from tcri_lightning.core.tasks import Task
 from tcri_lightning.functional import segments
 
 MIN_ROWS = 21
+"""An environment with fewer has no correlation worth measuring."""
 SEPARATED = 0.01
 """A squared partial correlation below this, beyond sampling noise, counts as none."""
 ENTANGLED = 0.05
@@ -20,11 +21,6 @@ def correlation(a: Tensor, b: Tensor, y: Tensor, task: Task) -> Tensor:
     """The squared partial correlation of two predictors' scores, given the target."""
     scores = task.target_score(a, y), task.target_score(b, y)
     return F.squared_partial_correlation(*scores, task.given(y, curved=True))
-
-
-def _members(env: Tensor) -> list[Tensor]:
-    """The rows of each environment that has enough of them for a correlation."""
-    return [rows for rows in sites.site_rows(env) if len(rows) >= MIN_ROWS]
 
 
 def measure_separation(general: Outputs, specific: Tensor) -> tuple[float, float]:
@@ -44,22 +40,26 @@ def measure_separation(general: Outputs, specific: Tensor) -> tuple[float, float
     return total / len(y), max(1.0, measured / max(1, even)) * float(sites.limit(count)) / len(y)
 
 
-def entangled(kept: Tensor, dropped: Tensor, design: Tensor, env: Tensor, slack: float) -> bool:
+def entangled(
+    kept: Tensor, dropped: Tensor, y: Tensor, env: Tensor, task: Task, slack: float
+) -> bool:
     """Whether some inputs explain any of some others, given the target, as no effects of it would.
 
     Args:
         kept: The values to be explained, (rows, count).
         dropped: The inputs that might explain them.
-        design: The target's columns. Each site has its own relation to them.
+        y: The encoded targets. Each site has its own relation to them.
         env: Each row's site.
+        task: What they mean.
         slack: The share that may be explained beyond sampling noise.
     """
-    members = _members(env) or [torch.arange(len(env))]
-    explained = torch.zeros(kept.shape[1]).double()
-    for m in members:
-        own = F.residuals(kept[m], design[m])
-        left = F.residuals(own, torch.cat([design[m], dropped[m] - dropped[m].mean(0)], 1))
-        share = (own.square().sum(0) - left.square().sum(0)) / own.square().sum(0).clamp_min(1e-6)
-        explained += share * max(0, len(m) - design.shape[1])
-    chance = sites.limit(len(members) * dropped.shape[1], tests=kept.shape[1])
+    blocks = [rows for rows, _ in segments.blocks(env, least=MIN_ROWS)]
+    blocks = blocks or [torch.arange(len(env))[None]]
+    both, given = torch.cat([kept, dropped], 1), task.given(y, curved=True)
+    explained, used = torch.zeros(kept.shape[1]).double(), task.design(y[:2], curved=True).shape[1]
+    for rows in blocks:
+        own, other = F.residuals(both[rows], given[rows]).tensor_split([kept.shape[1]], 2)
+        total, left = (each.square().sum(1) for each in (own, F.residuals(own, other)))
+        explained += ((total - left) / total.clamp_min(1e-6)).sum(0) * max(0, rows.shape[1] - used)
+    chance = sites.limit(sum(map(len, blocks)) * dropped.shape[1], tests=kept.shape[1])
     return bool(explained.max() > chance + slack * len(env))

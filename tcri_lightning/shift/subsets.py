@@ -10,9 +10,10 @@ from tcri_lightning import functional as F
 from tcri_lightning.core import sites
 from tcri_lightning.core.outputs import Outputs
 from tcri_lightning.core.tasks import Task
+from tcri_lightning.functional.directions import left_by_site
 from tcri_lightning.shift import terms
 from tcri_lightning.shift.evenness import uneven_errors, uneven_odds
-from tcri_lightning.shift.mechanisms import Mechanisms, left_by_site, mechanisms
+from tcri_lightning.shift.mechanisms import Mechanisms, mechanisms
 from tcri_lightning.shift.probes import Aspect, Price, Probes, Sample
 from tcri_lightning.shift.separation import entangled
 
@@ -76,7 +77,7 @@ class Subsets:
 
     @cached_property
     def _design(self) -> Tensor:
-        return self.rows.task.design(self.rows.y, curved=True).double()
+        return self.rows.task.given(self.rows.y, curved=True)
 
     @cached_property
     def _mechanisms(self) -> Mechanisms:
@@ -135,12 +136,15 @@ class Subsets:
     def separated(self, kept: Tensor, dropped: Tensor, slack: float) -> bool:
         """Whether the dropped parts behave as effects: given the target, they explain no other."""
         own = torch.cat([self.probes.predictions(kept), self._side(kept)], 1)
-        return not entangled(own, self._side(dropped), self._design, self.rows.env, slack)
+        return not self._entangled(own, dropped, slack)
 
     def explains_fit(self, kept: Tensor, dropped: Tensor) -> bool:
         """Whether given the target the dropped parts say anything about the kept ones' fit."""
-        fit = self.probes.predictions(kept)
-        return entangled(fit, self._side(dropped), self._design, self.rows.env, slack=0.0)
+        return self._entangled(self.probes.predictions(kept), dropped, slack=0.0)
+
+    def _entangled(self, values: Tensor, dropped: Tensor, slack: float) -> bool:
+        rows = self.rows
+        return entangled(values, self._side(dropped), rows.y, rows.env, rows.task, slack)
 
     def misfit(self, kept: Tensor) -> float:
         """How far a subset is from predicting alike and as surely in all sites, as a chi-square."""

@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from tcri_lightning.functional import residuals
 from tcri_lightning.functional.directions import centre_within
+from tcri_lightning.shift.spans import whitening
 
 MAX_PARTS = 48
 MAX_PART_INPUTS = 8
@@ -23,38 +23,44 @@ def screen(parts: list[Tensor], targets: Tensor, env: Tensor) -> list[int]:
     """The parts that matter to the target, alone or beside others, and at most `MAX_PARTS`."""
     if len(parts) <= MAX_PARTS // 4:
         return list(range(len(parts)))
-    x, left = centre_within(torch.cat(parts, 1), env), centre_within(targets, env)
+    x, targets = centre_within(torch.cat(parts, 1), env), centre_within(targets, env)
     x = x / x.norm(dim=0).clamp_min(1e-9)
     owner = torch.arange(len(parts)).repeat_interleave(torch.tensor([p.shape[1] for p in parts]))
     # About the largest squared correlation that chance gives among so many inputs.
     chance = (2 * torch.tensor(x.shape[1] * targets.shape[1]).log() + 2) / len(x)
 
-    def relevance(left: Tensor, lengths: Tensor) -> Tensor:
-        explained = (x.T @ left).square() / left.square().sum(0).clamp_min(1e-12)
+    # What the chosen parts leave of the targets is known by its sums, since they may be many.
+    moments, squares = x.T @ targets, targets.square().sum(0)
+
+    def relevance(lengths: Tensor) -> Tensor:
+        explained = moments.square() / squares.clamp_min(1e-12)
         shares: Tensor = explained.amax(1) / lengths
         return shares.new_zeros(len(parts)).scatter_reduce(0, owner, shares, "amax")
 
     lengths, span = torch.ones(x.shape[1]).double(), x[:, :0]
-    alone = relevance(left, lengths)
+    alone = relevance(lengths)
     chosen: list[int] = []
     while len(chosen) < MAX_PARTS // 2:
-        now = relevance(left, lengths).index_fill(0, torch.tensor(chosen, dtype=torch.long), 0)
+        now = relevance(lengths).index_fill(0, torch.tensor(chosen, dtype=torch.long), 0)
         if now.max() < chance:
             break
         chosen.append(int(now.argmax()))
         own = x[:, owner == chosen[-1]]
         vectors, sizes, _ = torch.linalg.svd(own - span @ (span.T @ own), full_matrices=False)
         new = vectors[:, sizes > 1e-4]
-        span, left = torch.cat([span, new], 1), left - new @ (new.T @ left)
-        lengths = (lengths - (x.T @ new).square().sum(1)).clamp_min(1e-4)
+        span, read, taken = torch.cat([span, new], 1), x.T @ new, new.T @ targets
+        moments -= read @ taken
+        squares -= taken.square().sum(0)
+        lengths = (lengths - read.square().sum(1)).clamp_min(1e-4)
     chosen += [at for at in alone.argsort(descending=True).tolist() if alone[at] > chance]
     return sorted(list(dict.fromkeys(chosen))[:MAX_PARTS])
 
 
 def leading(x: Tensor, targets: Tensor, count: int) -> Tensor:
     """The mixtures of many targets that the inputs predict best."""
-    fitted = targets - targets.mean(0) - residuals(targets, x - x.mean(0))
-    mixtures: Tensor = torch.linalg.eigh(fitted.T @ fitted).eigenvectors[:, -count:]
+    x = x - x.mean(0)
+    moments = (x @ whitening(x)).T @ targets
+    mixtures: Tensor = torch.linalg.eigh(moments.T @ moments).eigenvectors[:, -count:]
     return targets @ mixtures
 
 

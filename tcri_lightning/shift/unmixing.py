@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tcri_lightning import functional as F
 from tcri_lightning.core import sites
-from tcri_lightning.shift.mechanisms import left_by_site, mechanisms
+from tcri_lightning.functional.directions import left_by_site
+from tcri_lightning.shift.mechanisms import mechanisms
 
 BANDS, STEPS = 4, 30
 MIN_CURVATURE = 0.05

@@ -70,7 +70,7 @@ class Branches(Algorithm):
                 features = encoders[name]()
                 # Beside per-environment heads, the shared one only reads the branch for diagnosis.
                 probe = name == "specific" and self.env_heads is not None
-                outputs = network.head(features.detach() if probe else features)
+                outputs = self.schedule.outputs(name, x, features.detach() if probe else features)
             self._passes[name] = self.gather_envs(features, outputs, y)
         return self._passes["general"]
 

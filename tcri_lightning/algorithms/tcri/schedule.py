@@ -65,6 +65,11 @@ class Schedule:
         """One network's features."""
         return self.model.networks()[name].features(x)
 
+    def outputs(self, name: str, x: Any, features: Tensor) -> Tensor:
+        """One network's outputs in a step, given the features of these inputs."""
+        outputs: Tensor = self.model.networks()[name].head(features)
+        return outputs
+
     def general_terms(self, general: Envs, specific: Envs | None) -> tuple[Tensor, Envs | None]:
         """The general branch's risk, and the pass from which it is to be separated."""
         return general.risks.mean(), specific

@@ -127,6 +127,14 @@ class Split(Schedule):
         line: Tensor = rival.backbone.get_submodule("shortcut")(x)
         return line
 
+    def outputs(self, name: str, x: Any, features: Tensor) -> Tensor:
+        own = self.model.networks()[name]
+        if name != self.rival_name or own.curve is not None or x.shape[1] >= features.shape[1]:
+            return super().outputs(name, x, features)
+        # Two linear maps are one, and the inputs are narrower than the features.
+        weight = own.get_parameter("head.weight") @ own.get_parameter("backbone.shortcut.weight")
+        return nn.functional.linear(own.front(x), weight, own.get_parameter("head.bias"))
+
     def unused(self, step: int) -> list[nn.Module]:
         rival, unused = self.model.rival, super().unused(step)
         if rival is None or rival.curve is not None:

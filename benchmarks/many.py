@@ -65,12 +65,12 @@ def sites_table(sites: int, seed: int) -> pd.DataFrame:
     return pd.DataFrame(np.c_[causes, effects]).add_prefix("x").assign(y=y * 1, site=site)
 
 
-def classes_table(classes: int, seed: int) -> pd.DataFrame:
-    """Four sites, twelve stable signs of the class, and four whose strength differs by site."""
-    rng, rows = np.random.default_rng(seed), ROWS // 2
+def classes_table(classes: int, seed: int, shifts: bool = True) -> pd.DataFrame:
+    """Four sites, twelve steady signs of the class, and four stronger ones that may shift."""
+    rng, rows = np.random.default_rng(seed), ROWS // 4
     y, site = rng.permutation(rows) % classes, np.arange(rows) % 4
-    x = 2 * rng.normal(size=(classes, 16))[y]
-    x[:, 12:] *= np.array([2, 1, 0.5, -0.5])[site, None]
+    x = rng.normal(size=(classes, 16))[y]
+    x[:, 12:] *= np.array([5, 4, 3, 2])[site, None] if shifts else 3
     frame = pd.DataFrame(x + rng.normal(size=x.shape)).add_prefix("x")
     return frame.assign(y=[f"c{label}" for label in y], site=site)
 
@@ -118,9 +118,10 @@ def main() -> None:
     for backbone in options.backbones:
         timed = partial(cost, backbone=backbone, max_steps=options.steps)
         if options.race == "classes":
-            frame = classes_table(MANY, options.seed)
-            erm, tcri = (partial(timed, frame, model=name) for name in ("ERM", "TCRI"))
-            race(f"TCRI, {backbone}", erm, tcri, options.rounds)
+            for title, shifts in {"no shift": False, "a shift": True}.items():
+                frame = classes_table(MANY, options.seed, shifts)
+                erm, tcri = (partial(timed, frame, model=name) for name in ("ERM", "TCRI"))
+                race(f"TCRI, {backbone}, {title}", erm, tcri, options.rounds)
             continue
         for method in options.methods:
             fits = []

@@ -58,9 +58,10 @@ def authors_hsic(x, y, classes):
     return sum(each) / (len(members) * len(x))
 
 
-def test_class_hsic_has_the_authors_scale_and_a_bandwidth_per_class():
-    classes = torch.tensor([[7] + [0, 3, 3] * 13, [1, 2] * 20])
-    x, y = ((randn(2, 40, 3) * (1 + classes[..., None])).requires_grad_() for _ in range(2))
+@pytest.mark.parametrize("rows", [40, 304])
+def test_class_hsic_has_the_authors_scale_and_a_bandwidth_per_class(rows):
+    classes = torch.tensor([[7] + [0, 3, 3] * (rows // 3), [1, 2] * (rows // 2)])
+    x, y = ((randn(2, rows, 3) * (1 + classes[..., None])).requires_grad_() for _ in range(2))
     slow = torch.stack([authors_hsic(*env) for env in zip(x, y, classes, strict=True)])
     fast = F.class_hsic(x, y, classes)
     assert_close(fast, slow)
@@ -216,8 +217,9 @@ def test_the_steadiest_direction_is_the_cause(shift):
     assert torch.corrcoef(torch.stack([x @ directions[:, 0], cause]))[0, 1].abs() > 0.995
 
 
-def test_coral_against_pairs():
-    features = randn(4, 30, 3)
+@pytest.mark.parametrize("shape", [(30, 3), (3, 30)])
+def test_coral_against_pairs(shape):
+    features = randn(4, *shape)
     slow = [
         (a.mean(0) - b.mean(0)).square().mean() + (a.T.cov() - b.T.cov()).square().mean()
         for a, b in itertools.combinations(features, 2)

@@ -15,8 +15,11 @@ from tcri_lightning import ERM, TCRI, FromDatasets
 from tcri_lightning import functional as F
 from tcri_lightning.algorithms import base
 from tcri_lightning.core.batches import Batch, Stacked
+from tcri_lightning.core.tasks import task_like
 from tcri_lightning.data import loading
 from tcri_lightning.data.rows import Rows
+from tcri_lightning.shift.search import find_shift
+from tcri_lightning.shift.subsets import Evidence
 
 
 def uneven(count, **options):
@@ -124,6 +127,19 @@ def test_a_shortcut_among_many_classes_is_dropped_and_its_branch_then_rests():
     fit(model, data, 100, callbacks=[Count()], val_check_interval=100)
     assert model.verdict.dropped == ["6", "7"] and model.scores["test"]["accuracy"]["worst"] > 0.8
     assert runs[True] == 20 and runs["steps"] < 40
+
+
+@pytest.mark.parametrize("shifts", [True, False])
+def test_the_search_sees_a_shortcut_that_shares_nothing_with_the_other_inputs(shifts):
+    centres = torch.linalg.qr(torch.randn(150, 6)).Q * 150**0.5 * torch.tensor([1, 2, 3, 4, 5, 6])
+    env = torch.arange(4500) % 3
+    # Without a shift, the sites still differ in their classes' shares.
+    y = torch.multinomial(torch.rand(3, 150) + 0.2, 1500, replacement=True).T.flatten()
+    x = centres[y] / 3
+    x[:, 5] *= 1 + env * shifts
+    x += torch.randn(4500, 6)
+    found = find_shift(Evidence(x / x.std(0), y, env, None, task_like(torch.eye(150), y), []))
+    assert found.dropped == (("5",) if shifts else ())
 
 
 @pytest.mark.parametrize("own", [False, True])

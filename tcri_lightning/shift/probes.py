@@ -33,6 +33,7 @@ class Sample(NamedTuple):
         env: Each row's site.
         cluster: Rows with the same number are not independent.
         classes: Whether the targets are indicators.
+        blended: Whether each is a mixture of so many classes that their prevalences even out.
     """
 
     terms: Tensor
@@ -42,6 +43,7 @@ class Sample(NamedTuple):
     env: Tensor
     cluster: Tensor | None
     classes: bool
+    blended: bool = False
 
 
 class Price(NamedTuple):
@@ -154,6 +156,9 @@ class Probes:
         """By how much more each site would scale the fit, and the terms' sums with the fit."""
         along = (self.moments - fit.scores) * fit.mask[:, None, :, None]
         extra, size = (torch.einsum("bik,beik->bek", fit.weights, v) for v in (fit.scores, along))
+        if self.sample.blended:
+            # Such a mixture can follow a single input, whose shift a scale of its own would hide.
+            extra, size = extra.sum(2, keepdim=True), size.sum(2, keepdim=True)
         return extra / size.clamp_min(1e-12), along
 
     def _signs(self, fit: _Fit, aspect: Aspect) -> _Signs:

@@ -70,7 +70,7 @@ class Subsets:
             targets = terms.leading(torch.cat(parts, 1), targets, MAX_OUTPUTS)
         classes = not rows.task.regression and rows.task.outputs <= MAX_OUTPUTS
         expanded = terms.expand(parts, targets, curved)
-        sample = Sample(*expanded, targets, rows.env, rows.cluster, classes)
+        sample = Sample(*expanded, targets, rows.env, rows.cluster, classes, rows.task.many_classes)
         self.probes, self.everything = Probes(sample), torch.ones(len(parts), dtype=torch.bool)
         self._inputs, self._owner = sample.terms[:, : sample.inputs], sample.owner[: sample.inputs]
         self._tested: dict[tuple[Aspect, tuple[bool, ...]], tuple[Price, float]] = {}

@@ -108,7 +108,7 @@ def main() -> None:
     )
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--backbones", nargs="+", default=["ensemble", "mlp"])
-    parser.add_argument("--steps", type=int, help="By default as in `fit`, or 100 for batch.")
+    parser.add_argument("--steps", type=int, help="By default as in `fit`, or 32 for batch.")
     parser.add_argument("--seed", type=int, default=0, help="The code was tuned on 100.")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
@@ -126,7 +126,7 @@ def main() -> None:
         for method in options.methods:
             fits = []
             for sites in (FEW, MANY):
-                same = {"batch_size": SAME_BATCH // sites, "max_steps": options.steps or 100}
+                same = {"batch_size": SAME_BATCH // sites, "max_steps": options.steps or 32}
                 given = same if options.race == "batch" else {}
                 fits.append(partial(timed, sites_table(sites, options.seed), model=method, **given))
             race(f"{method}, {backbone}", fits[0], fits[1], options.rounds)

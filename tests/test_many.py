@@ -131,15 +131,14 @@ def test_a_shortcut_among_many_classes_is_dropped_and_its_branch_then_rests():
 
 @pytest.mark.parametrize("shifts", [True, False])
 def test_the_search_sees_a_shortcut_that_shares_nothing_with_the_other_inputs(shifts):
-    centres = torch.linalg.qr(torch.randn(150, 6)).Q * 150**0.5 * torch.tensor([1, 2, 3, 4, 5, 6])
-    env = torch.arange(4500) % 3
+    y, env = torch.arange(3000) % 150, torch.arange(3000) // 1500
     # Without a shift, the sites still differ in their classes' shares.
-    y = torch.multinomial(torch.rand(3, 150) + 0.2, 1500, replacement=True).T.flatten()
-    x = centres[y] / 3
-    x[:, 5] *= 1 + env * shifts
-    x += torch.randn(4500, 6)
+    y = y if shifts else torch.multinomial(torch.rand(2, 150) + 0.2, 1500, True).flatten()
+    x = torch.linalg.qr(torch.randn(150, 13)).Q[y] * 150**0.5
+    x[:, 12] *= 3 + 2 * env * shifts
+    x += torch.randn(3000, 13)
     found = find_shift(Evidence(x / x.std(0), y, env, None, task_like(torch.eye(150), y), []))
-    assert found.dropped == (("5",) if shifts else ())
+    assert found.dropped == (("12",) if shifts else ())
 
 
 @pytest.mark.parametrize("own", [False, True])

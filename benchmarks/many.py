@@ -82,7 +82,8 @@ def cost(frame: pd.DataFrame, **options: Any) -> Cost:
         model = fit(frame, "y", "site", run=folder, callbacks=[clock], **options).model
     whole, steps = time.process_time() - start, len(clock.ends)
     schedule = f", {model.outcome['settings']['schedule']}" if options["model"] == "TCRI" else ""
-    note = f"{steps} x {model.data.step_envs} x {model.data.batch_size}{schedule}"
+    data: Any = model.data
+    note = f"{steps} x {data.step_envs} x {data.batch_size}{schedule}"
     validated = (clock.ends[-1] - clock.ends[0]) / (steps - 1)
     return Cost(statistics.mean(clock.steps), validated, whole, note)
 

@@ -123,7 +123,7 @@ def _logistic_gap(x: Tensor, y: Tensor, env: Tensor, envs: int) -> Gap:
 
 
 def _logits(x: Tensor, heads: Tensor) -> Tensor:
-    gains, biases = heads.split([x.shape[3], x.shape[2]], 1)
+    gains, biases = heads[:, : x.shape[3]], heads[:, x.shape[3] :]
     return (x * gains[:, None, None]).sum(3) + biases[:, None]
 
 

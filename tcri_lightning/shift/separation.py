@@ -29,9 +29,9 @@ def measure_separation(general: Outputs, specific: Tensor) -> tuple[float, float
     scores = task.target_score(outputs, y), task.target_score(specific, y)
     products, total, even, count = torch.zeros_like(outputs[:, 0]), 0.0, 0, 0
     for rows, _ in segments.blocks(env, least=MIN_ROWS):
-        own, design = [each[rows] for each in scores], task.given(y[rows], curved=True)
-        total += float(F.squared_partial_correlation(*own, design).sum()) * rows.shape[1]
-        a, b = (F.residuals(each, design)[..., 0] for each in own)
+        a, b, design = scores[0][rows], scores[1][rows], task.given(y[rows], curved=True)
+        total += float(F.squared_partial_correlation(a, b, design).sum()) * rows.shape[1]
+        a, b = (F.residuals(each, design)[..., 0] for each in (a, b))
         both = a * b / (a.std(1, keepdim=True) * b.std(1, keepdim=True)).clamp_min(1e-12)
         products[rows] = both - both.mean(1, keepdim=True)
         even, count = even + rows.numel(), count + len(rows)

@@ -1,3 +1,4 @@
+import gc
 import os
 import struct
 import sys
@@ -9,6 +10,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, patients
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would search all that the libraries have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,26 @@
 """A package's names that load on first use, because importing Lightning takes seconds."""
 
+import gc
 import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
+
+
+def import_quickly(name: str, own_process: bool = False) -> ModuleType:
+    """Import without collecting garbage, which takes nearly as long as Lightning's import itself.
+
+    In a process of our own, later collections leave what was imported alone too.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        if own_process:
+            gc.freeze()
+        if collecting:
+            gc.enable()
 
 
 def lazy_names(package: str, names: dict[str, str]) -> tuple[list[str], Callable[[str], Any]]:
@@ -15,7 +33,7 @@ def lazy_names(package: str, names: dict[str, str]) -> tuple[list[str], Callable
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{homes[name]}")
+        module = import_quickly(f"{package}.{homes[name]}")
         return module if homes[name] == name else getattr(module, name)
 
     return list(homes), find

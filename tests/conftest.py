@@ -1,19 +1,15 @@
-import gc
 import os
 import struct
 import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import early  # noqa: F401
 import lightning
 import numpy as np
 import pytest
 import torch
 from helpers import ROOT, patients
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Or every full collection would search all that the libraries have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 from pathlib import Path
 
+import early  # noqa: F401
 import lightning
 import numpy as np
 import pandas as pd

@@ -1,6 +1,7 @@
 """Where trials run: worker processes, their GPUs, and jobs that run out of time."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -143,3 +144,11 @@ def test_a_job_that_times_out_is_queued_again():
     Path("tried").unlink()
     list(run({"timeout_min": 5}))
     assert Path("finished").exists()
+
+
+def test_a_worker_collects_garbage_while_it_runs_a_trial(tmp_path):
+    def note(trial):
+        (tmp_path / "collects").write_text(str(gc.isenabled()))
+
+    list(engines.on_this_machine(note, [type("Light", (), {"done": False})()], 2))
+    assert (tmp_path / "collects").read_text() == "True"

@@ -2,13 +2,16 @@
 
 import re
 
+import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, method, sites, trainer
 from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
+from tcri_lightning import ERM
 from tcri_lightning.training import internals
 
 
@@ -27,6 +30,21 @@ def test_will_log_agrees_with_the_logger():
 
     trainer(30, callbacks=[Spy()], log_every_n_steps=7).fit(method("ERM"), sites())
     assert steps == [6, 13, 20, 27]
+
+
+def test_a_validation_is_logged_as_log_dict_would():
+    class Copying(ERM):
+        def on_validation_epoch_end(self):
+            super().on_validation_epoch_end()
+            self.log("copy", self.scores["val"]["mse"]["worst"])
+
+    made = trainer(9, val_check_interval=4, logger=CSVLogger("logs"))
+    made.fit(Copying(backbone="linear"), sites())
+    rows = pd.read_csv(f"{made.logger.log_dir}/metrics.csv").set_index(["epoch", "step"])
+    own, copy = (rows[key].dropna() for key in ("val/mse/worst", "copy"))
+    assert len(copy) == 3 and own.to_dict() == copy.to_dict()
+    for metrics in (made.callback_metrics, made.logged_metrics):
+        torch.testing.assert_close(metrics["val/mse/worst"], metrics["copy"])
 
 
 def test_the_loader_that_validated_is_found():

@@ -11,7 +11,7 @@ from torch import Tensor
 from tcri_lightning.algorithms.calibrating import HeldOut
 from tcri_lightning.algorithms.members import VIEWS, choose_blend
 from tcri_lightning.algorithms.placing import Placer
-from tcri_lightning.algorithms.predictor import tags
+from tcri_lightning.algorithms.predictor import defined, tags
 from tcri_lightning.core.batches import EnvBatch
 from tcri_lightning.core.calibration import temper
 from tcri_lightning.core.coverage import Coverage
@@ -200,7 +200,7 @@ class Chooser(Placer):
         elif self.trainer.sanity_checking:
             self.take_rows()
         else:
-            self.log_values(self._judge())
+            internals.log_validation(self.trainer, defined(self._judge()))
 
     def on_test_epoch_end(self) -> None:
         outputs, y, env = self.collected.compute()

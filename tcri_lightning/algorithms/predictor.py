@@ -147,16 +147,17 @@ class Predictor(Builder):
         names = loaders.env_names(served, split)
         ours = self._find_data() is not None and names == self.data.env_names(split)
         self.scores[split] = self.score_rows(*self.take_rows(), names, split if ours else None)
-        self.log_values(tags(self.prefix(split), self.scores[split]))
+        self.log_dict(defined(tags(self.prefix(split), self.scores[split])))
 
     def prefix(self, split: Split) -> str:
         """What loggers show a split's scores under."""
         adapted = split == "test" and self.adaptation and self.adaptation.used
         return "adapted/test" if adapted else split
 
-    def log_values(self, values: Mapping[str, float | None]) -> None:
-        """Log the defined ones among values that every rank already agrees on."""
-        self.log_dict({key: value for key, value in values.items() if value is not None})
+
+def defined(values: Mapping[str, float | None]) -> dict[str, float]:
+    """The values that can be logged."""
+    return {key: float(value) for key, value in values.items() if value is not None}
 
 
 def tags(prefix: str, scores: Scores, envs: bool = True) -> dict[str, float | None]:

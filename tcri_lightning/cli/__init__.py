@@ -1,6 +1,5 @@
 """The `tcri` command. Only the chosen command's module is imported, so help is instant."""
 
-import gc
 import importlib
 import io
 import itertools
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tcri_lightning.errors import UserError, unknown
+from tcri_lightning.lazy import import_quickly
 
 COMMANDS = {
     "audit": "Show what differs between the training environments, without training.",
@@ -60,18 +60,11 @@ def _may_name_code(arguments: list[str]) -> bool:
 
 
 def _command(name: str, own_process: bool) -> ModuleType:
-    """Import a command. Searching torch's objects for garbage would add a third to that time."""
-    if not own_process:
-        return importlib.import_module(f"{__name__}.{name}")
-    gc.disable()
+    """A command's module. A log is not told of the wait, or every command's would begin so."""
     from tcri_lightning.progress import working  # Help does without tqdm.
 
-    # In a log, it would stand before every command's output.
     with working("Loading PyTorch") if sys.stderr.isatty() else nullcontext():
-        module = importlib.import_module(f"{__name__}.{name}")
-    gc.freeze()
-    gc.enable()
-    return module
+        return import_quickly(f"{__name__}.{name}", own_process)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from joblib import Parallel, delayed
 from tcri_lightning.core.spec import FORMAT
 from tcri_lightning.errors import UserError, import_extra, listing, require
 from tcri_lightning.experiments.trials import FAILURE, Trial
-from tcri_lightning.experiments.workers import Requeued, start_worker
+from tcri_lightning.experiments.workers import Requeued, in_worker, start_worker
 from tcri_lightning.files import write_json
 
 Runner = Callable[[Trial], None]
@@ -36,13 +36,13 @@ def on_this_machine(
     ended = 0
     with contextlib.suppress(BrokenExecutor):
         ends = pool(return_as="generator_unordered", batch_size=1)
-        for _ in ends(delayed(run)(trial) for trial in trials):
+        for _ in ends(delayed(in_worker)(run, trial) for trial in trials):
             ended += 1
             yield
     # A worker was killed, perhaps for memory. One at a time, it takes only its own trial along.
     for trial in [trial for trial in trials if not trial.done] if ended < len(trials) else []:
         try:
-            pool()([delayed(run)(trial)])
+            pool()([delayed(in_worker)(run, trial)])
         except BrokenExecutor:
             note_failure(trial, "Its process was killed, perhaps for lack of memory.")
         yield

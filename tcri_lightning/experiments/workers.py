@@ -1,5 +1,6 @@
 """The side of a search's workers and jobs. It imports no torch, which could fix the GPUs."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from tcri_lightning.errors import import_extra
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _held: list[filelock.BaseFileLock] = []
+_importing = threading.Event()
 
 
 def gpu_names(count: int) -> list[str]:
@@ -31,8 +33,19 @@ def start_worker(parent: int, gpus: Sequence[str], seats: Path | None) -> None:
     takes over its GPU.
     """
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    gc.disable()  # It would take nearly as long as the imports themselves.
+    _importing.set()
     if seats is not None:
         os.environ[VISIBLE] = gpus[_take_seat(seats) % len(gpus)]
+
+
+def in_worker(run: Callable[[Any], None], trial: Any) -> None:
+    """Run a trial. A new worker has made its imports by now, and collects garbage from here on."""
+    if _importing.is_set():
+        _importing.clear()
+        gc.freeze()
+        gc.enable()
+    run(trial)
 
 
 def _take_seat(folder: Path) -> int:

@@ -71,6 +71,17 @@ def validation_loader(trainer: Trainer) -> Any:
     return None if combined is None else combined.iterables
 
 
+def log_validation(trainer: Trainer, values: dict[str, float]) -> None:
+    """Give callbacks and loggers final values, as `log_dict` does at a validation's end in `fit`.
+
+    That keeps a Metric for each key, which takes longer than validating a small model.
+    """
+    tensors = dict(zip(values, torch.tensor(list(values.values())).unbind(), strict=True))
+    trainer.callback_metrics.update(tensors)
+    trainer.logged_metrics.update(tensors)
+    trainer._logger_connector.log_metrics(tensors)
+
+
 def place_loops(checkpoint: dict[str, Any], trainer: Trainer, epoch_steps: int) -> None:
     """Set a checkpoint's place in the loops from its step alone.
 

@@ -6,21 +6,19 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from tcri_lightning.collecting import uncollected
+
 
 def import_quickly(name: str, own_process: bool = False) -> ModuleType:
     """Import without collecting garbage, which takes nearly as long as Lightning's import itself.
 
     In a process of our own, later collections leave what was imported alone too.
     """
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
+    with uncollected():
+        module = importlib.import_module(name)
         if own_process:
             gc.freeze()
-        if collecting:
-            gc.enable()
+    return module
 
 
 def lazy_names(package: str, names: dict[str, str]) -> tuple[list[str], Callable[[str], Any]]:

@@ -123,3 +123,15 @@ def test_a_lone_column_keeps_its_empty_rows(tmp_path):
     frame = pd.DataFrame({"prediction": [1.5, np.nan, 2.25]})
     write_predictions([frame], tmp_path / "out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), frame)
+
+
+def test_threads_keep_the_rows_in_order_and_are_given_back(run):
+    frame = patients(5000, seed=2)
+    wanted = predict(load(run), frame, trainer=trainer(), coverage=0.9)
+    torch.set_num_threads(3)
+    try:
+        found, threads = predict(run, frame, coverage=0.9), torch.get_num_threads()
+    finally:
+        torch.set_num_threads(1)
+    pd.testing.assert_frame_equal(found, wanted, atol=1e-6)
+    assert threads == 3

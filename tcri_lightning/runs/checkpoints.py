@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tcri_lightning.collecting import uncollected
 from tcri_lightning.core.migrations import migrate
 from tcri_lightning.errors import UserError, require
 from tcri_lightning.files import replacing
@@ -22,6 +23,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
         partial.write_bytes(buffer.getbuffer())
 
 
+@uncollected()
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """A checkpoint's plain data and tensors, on the CPU."""
     require(path.is_file(), f"No checkpoint {path}.")

@@ -1,6 +1,8 @@
 """Predictions in the user's own labels and units."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from tcri_lightning.backbones.ensemble import Ensemble
 from tcri_lightning.core.coverage import Coverage
 from tcri_lightning.core.spec import reads_features
 from tcri_lightning.data.inputs import NewData, Request, Source, inputs_of
@@ -92,6 +95,18 @@ def to_best_device(model: Fitted) -> None:
         model.module.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
+@contextmanager
+def _one_batch_a_thread() -> Iterator[ThreadPoolExecutor]:
+    """Threads that share each of many small products would mostly wait for each other."""
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
 class Predictions:
     """Gives a frame for each part of the input. Only a large Parquet table has several.
 
@@ -135,11 +150,12 @@ class Predictions:
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         total, requests = self.inputs.split(self.request)
-        with slow_progress("Predicting", total=total, unit=" rows") as bar:
-            for request in requests:
-                new = self.inputs.read(request)
-                bar.total = total or new.rows
-                yield self._frame(new, bar.update)
+        each = map(self.inputs.read, requests)
+        new = next(each)
+        with slow_progress("Predicting", total=total or new.rows, unit=" rows") as bar:
+            yield self._frame(new, bar.update)
+            del new  # A part is large.
+            yield from (self._frame(later, bar.update) for later in each)
 
     def _run(
         self, new: NewData, guard: Guard, done: Callable[[int], None]
@@ -148,23 +164,42 @@ class Predictions:
         model, trainer = self.model, self.trainer
         device = trainer.strategy.root_device if trainer else model.device
         prepare = self.inputs.preparing(model.frozen, device)
-        placed: list[Tensor] = []
+        placed: list[Tensor | None] = []
 
-        def prepared(batch: Tensor) -> Tensor:
+        def prepared(batch: Tensor) -> tuple[Tensor, Tensor | None]:
             x = prepare(batch)
-            if self.cover and (distances := model.novelty_of(x)) is not None:
-                placed.append(distances)
-            done(len(x))
-            return x
+            return x, model.novelty_of(x) if self.cover else None
 
-        with guard.watching(map(prepared, new.batches)) as batches:
-            if trainer is None:
-                with evaluating(model.module):
-                    parts: Any = [model.step(batch) for batch in batches]
-            else:
-                module: Any = model.module
-                parts = trainer.predict(module, batches)
-        return torch.cat(parts), torch.cat(placed) if placed else None
+        def taken(pair: tuple[Tensor, Tensor | None]) -> Tensor:
+            placed.append(pair[1])
+            done(len(pair[0]))
+            return pair[0]
+
+        @torch.no_grad()
+        def predicted(batch: Tensor) -> tuple[Tensor, Tensor | None]:
+            x, novelty = prepared(batch)
+            return model.step(x), novelty
+
+        parts: Any
+        if trainer is None and self._shares_threads():
+            with evaluating(model.module), _one_batch_a_thread() as pool:
+                parts = list(map(taken, pool.map(predicted, new.batches)))
+        else:
+            with guard.watching(map(taken, map(prepared, new.batches))) as batches:
+                if trainer is None:
+                    with evaluating(model.module):
+                        parts = [model.step(batch) for batch in batches]
+                else:
+                    module: Any = model.module
+                    parts = trainer.predict(module, batches)
+        known = [each for each in placed if each is not None]
+        return torch.cat(parts), torch.cat(known) if known else None
+
+    def _shares_threads(self) -> bool:
+        """Whether the model is small, on the CPU, and known to keep nothing between batches."""
+        model, home = self.model, type(self.model.module).__module__
+        ours = isinstance(model.network.backbone, Ensemble) and home.startswith("tcri_lightning.")
+        return ours and model.device.type == "cpu" and "features" not in model.profile
 
     def _frame(self, new: NewData, done: Callable[[int], None]) -> pd.DataFrame:
         guard, cover = Guard(self.model, new), self.cover

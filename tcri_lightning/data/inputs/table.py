@@ -14,7 +14,7 @@ from tcri_lightning.data.tables.encoder import Encoder
 from tcri_lightning.data.tables.sheet import fold
 from tcri_lightning.errors import require
 
-ROWS = 1024
+LEAST_ROWS, MOST_ROWS, CELLS = 64, 1024, 2**19
 """In a larger batch, an ensemble's layers would not fit the processor's cache."""
 
 
@@ -64,7 +64,8 @@ class TableInputs(Inputs):
             groups = len(records.group_codes(sheet, inputs["group"], strict=False).unique())
         read = Cells(found.raw, names, found.strays, found.unseen, groups, sheet.places)
         notes = screening.brief(found.notes)
-        return NewData(found.raw.split(ROWS), carried, notes, found.far, read)
+        rows = min(MOST_ROWS, max(LEAST_ROWS, CELLS // len(self.spec["columns"])))
+        return NewData(found.raw.split(rows), carried, notes, found.far, read)
 
     def example(self) -> Tensor:
         columns = self.state["columns"]

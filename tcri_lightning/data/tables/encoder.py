@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tcri_lightning.collecting import uncollected
 from tcri_lightning.data.rows import LazyInputs
 from tcri_lightning.data.tables.schema import Column, raw_dtype
 from tcri_lightning.errors import require
@@ -72,6 +73,7 @@ class Encoder(nn.Module):
     reach: Tensor
     codes: Tensor
 
+    @uncollected()
     def __init__(self, columns: list[Column]) -> None:
         super().__init__()
         inputs = [made for pair in enumerate(columns) for made in _inputs(*pair)]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tcri_lightning.collecting import uncollected
 from tcri_lightning.data.rows import LazyInputs, Rows, checksum
 from tcri_lightning.data.tables import labelled, records, roles, schema, screening
 from tcri_lightning.data.tables.encoder import EncodedInputs, Encoder
@@ -116,6 +117,7 @@ class Loaded:
     def attribute_codes(self, name: str | None, needed: bool) -> tuple[Tensor | None, list[str]]:
         return records.attribute_codes(self.sheet, name, needed)
 
+    @uncollected()
     def fit_columns(
         self, forced: dict[str, bool], rows: Array, screened: bool
     ) -> list[Column | None]:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_numeric_dtype
 
+from tcri_lightning.collecting import uncollected
 from tcri_lightning.core.spec import FORMULA_ERRORS
 from tcri_lightning.data.tables import formats, limits, marks
 from tcri_lightning.data.tables.cells import among
@@ -18,6 +19,7 @@ from tcri_lightning.progress import working
 
 
 @working("Reading the table")
+@uncollected()
 def read_sheet(
     source: str | Path | pd.DataFrame | Part,
     anchors: Collection[str],

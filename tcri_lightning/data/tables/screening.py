@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tcri_lightning.collecting import uncollected
 from tcri_lightning.core.outliers import isolated
 from tcri_lightning.data.tables import cells
 from tcri_lightning.data.tables.codes import USUAL, find_codes
@@ -41,6 +42,7 @@ class Screened:
     objections: list[str] = field(default_factory=list)
 
 
+@uncollected()
 def screen(sheet: Sheet, columns: list[Column], new: Sequence[Array]) -> Screened:
     """Read all columns. `new` has the rows of each environment that training did not see."""
     found = Screened(torch.empty(len(sheet), len(columns), dtype=raw_dtype(columns)))

@@ -16,8 +16,8 @@ from pandas.io.common import get_handle
 
 from tcri_lightning.data.tables import limits, marks
 from tcri_lightning.data.tables.grid import HEADER_ROWS, Grid, find_header, header_rank
-from tcri_lightning.data.tables.lines import check_lines, records
-from tcri_lightning.data.tables.sheet import Array, Format, fold
+from tcri_lightning.data.tables.lines import Lines, check_lines, records
+from tcri_lightning.data.tables.sheet import Format, fold
 from tcri_lightning.errors import require
 
 DELIMITERS = ",;\t|"
@@ -44,13 +44,14 @@ def read_delimited(
     limits.check_size(path, rows=lines - 1, columns=len(text.header))
     width = max((at + 1 for at, name in enumerate(text.header) if name.strip()), default=1)
     with text.body() as stream:
-        real, widest = check_lines(stream, text.delimiter, width, text.first, str(path))
+        found = check_lines(stream, text.delimiter, width, text.first, str(path))
+    real = found.real
     require(real.any(), f"There are no rows below the header of {path}.")
-    header = text.header + [""] * (widest - len(text.header))
+    header = text.header + [""] * (found.widest - len(text.header))
     kept = text.doubtful() | {at for at, name in enumerate(header) if fold(name) in verbatim}
-    columns = text.read(len(header), real, kept)
+    columns = text.read(len(header), found, kept)
     if again := [at for at, cells in columns.items() if at not in kept and _unsettled(cells)]:
-        columns |= text.read(len(header), real, set(again), only=again)
+        columns |= text.read(len(header), found, set(again), only=again)
     cells = list(columns.values())
     mark = text.mark or (marks.UNKNOWN if text.delimiter == ";" else None)
     return Grid(header, cells, real.nonzero()[0] + text.first, mark)
@@ -115,20 +116,25 @@ class _Delimited:
         return set(self.head.index[self.head.str.contains(r"\d[.,]\d")].tolist())
 
     def read(
-        self, width: int, real: Array, as_text: Collection[int], only: Sequence[int] | None = None
+        self, width: int, lines: Lines, as_text: Collection[int], only: Sequence[int] | None = None
     ) -> dict[int, pd.Series]:
-        """All columns or `only` some, of the records that `real` marks.
+        """All columns or `only` some, of the records that are rows.
 
         A column holds objects if pandas took it for numbers in some of its chunks only.
         """
         mixed = warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning)
+        real, below_one_line = lines.real, self.first == 2 and "".join(self.header).isprintable()
         with self.body() as stream, mixed:
+            # Given a whole file by its path, pandas reads it with several threads.
+            whole = below_one_line and lines.to_the_end and real.all()
             frame = pd.read_csv(
-                stream,
+                self.path.absolute() if whole else stream,
+                encoding=self.encoding,
+                skiprows=int(whole),
+                nrows=None if whole else len(real),
                 sep=self.delimiter,
                 names=range(width),
                 index_col=False,
-                nrows=len(real),
                 # Behind a space, which a sheet strips, an NA in text stays as it was typed.
                 converters=dict.fromkeys(as_text, functools.cache(" ".__add__)),
                 na_values=self.form.missing_words,

@@ -21,10 +21,12 @@ class Lines(NamedTuple):
     Attributes:
         real: For each record up to the last row, whether it is a row and not an empty line.
         widest: The most cells in any.
+        to_the_end: Whether nothing follows the last row.
     """
 
     real: Array
     widest: int
+    to_the_end: bool
 
 
 def records(lines: Iterator[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
@@ -77,7 +79,7 @@ def check_lines(lines: Iterator[str], delimiter: str, width: int, first: int, fi
         counts.append(count)
     else:
         sizes = np.array(counts[:end], dtype=int)
-        return Lines(sizes > 0, int(sizes.max(initial=0)))
+        return Lines(sizes > 0, int(sizes.max(initial=0)), end == len(counts))
     raise UserError(
         f"{file}, line {short[0][0]} {short[0][1]}. The file is cut short or a cell is lost. "
         "Give every row all its cells; they may be empty."

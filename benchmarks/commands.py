@@ -171,18 +171,16 @@ def _work(table: str) -> dict[str, tuple[list[str], Callable[[], object]]]:
 
 def every() -> None:
     """Print each command's and each call's seconds on the clock, from one round."""
-    found: dict[str, list[str]] = {}
-    for rows, columns in SIZES.values():
-        frame = pd.read_csv(write("table.csv", rows, columns))
+    print(f"import torch: {timed(partial(python, '-c', 'import torch')).wall:.1f} s")
+    print(heading("Seconds", "tcri", "Python"))
+    for size, shape in SIZES.items():
+        frame = pd.read_csv(write("table.csv", *shape))
         frame[frame.site == "e"].drop(columns="y").to_csv("site.csv", index=False)
         for name, (words, call) in _work("table.csv").items():
             both = timed(partial(tcri, name, *words)), timed(call)
-            found.setdefault(name, []).extend(f"{taken.wall:.2f}" for taken in both)
+            print(row(f"{name}, {size}", *(f"{taken.wall:.2f}" for taken in both)), flush=True)
         for folder in ("audit", "run", "adapted", "comparison"):
             shutil.rmtree(folder)
-    print(heading("Seconds", *(f"{size}, {way}" for size in SIZES for way in ("tcri", "Python"))))
-    print(*(row(name, *cells) for name, cells in found.items()), sep="\n")
-    print(f"import torch: {timed(partial(python, '-c', 'import torch')).wall:.2f}")
 
 
 def main() -> None:
